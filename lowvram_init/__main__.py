@@ -1,0 +1,3 @@
+from lowvram_init.cli import main
+
+raise SystemExit(main())

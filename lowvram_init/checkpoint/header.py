@@ -1,0 +1,124 @@
+"""Parse and validate the header of one safetensors file."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from lowvram_init.errors import CheckpointError
+
+DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "C64": torch.complex64,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "BOOL": torch.bool,
+    "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+}  # fmt: skip
+LARGEST_HEADER = 100_000_000
+DOWNLOAD_AGAIN = "Download the file again."
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor in a file. In an export, 8-bit codes also name their format and their scales."""
+
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    format: str | None = None
+    scales: Stored | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def foreign_file(start: bytes) -> str | None:
+    """What a file is, and what to do about it, where its first bytes show that it is not the file it claims to be."""
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder."
+    if start[8:9] == b"{" and start[4:8] == bytes(4):
+        return None  # a header's length can spell anything below
+    if start.startswith(b"GGUF"):
+        return "is a GGUF file. Use the model's original safetensors weights."
+    if start.startswith(b"PK\x03\x04") or (start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")):
+        return "is a pickle, which can run code, so it is never opened. Use the model's safetensors weights."
+    if start.lstrip().startswith((b"<", b'{"', b"{\n", b"{ ")):
+        return f"is a saved error page, not weights. Log in if the model is gated. {DOWNLOAD_AGAIN}"
+    return None
+
+
+def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> dict[str, Stored]:
+    """`read(offset, count)` gives bytes of the file, which is `size` long. It need not be on this machine."""
+    start = read(0, min(size, 64)) if size else b""
+    if foreign := foreign_file(start):
+        raise CheckpointError(f"{path} {foreign}")
+    length = int.from_bytes(start[:8], "little")
+    if length > LARGEST_HEADER:
+        raise _damaged(path, f"it claims a header of {length:,} bytes, over the limit of 100 MB")
+    if size < 8 + max(length, 2):
+        raise CheckpointError(f"{path} is cut off: its {size:,} bytes end inside the header. {DOWNLOAD_AGAIN}")
+    try:
+        entries = json.loads(read(8, length).decode(), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"its header is not valid JSON ({error})") from error
+    if not isinstance(entries, dict):
+        raise _damaged(path, "its header is not a table of tensors")
+    entries.pop("__metadata__", None)
+    tensors = sorted((_entry(path, name, entry, 8 + length) for name, entry in entries.items()), key=_span)
+    end, previous = 8 + length, "the header"
+    for tensor in tensors:
+        if tensor.offset != end:
+            cause = "overlaps" if tensor.offset < end else "leaves a gap after"
+            raise _damaged(path, f"tensor {tensor.name!r} {cause} {previous}")
+        end, previous = end + tensor.nbytes, repr(tensor.name)
+    if end > size:
+        first = next(tensor for tensor in tensors if tensor.offset + tensor.nbytes > size)
+        raise CheckpointError(
+            f"{path} is cut off: it has {size:,} of {end:,} bytes, and tensor {first.name!r} is the first that is "
+            f"incomplete. {DOWNLOAD_AGAIN}"
+        )
+    if end < size:
+        raise _damaged(path, f"{size - end:,} bytes follow its last tensor")
+    return {tensor.name: tensor for tensor in tensors}
+
+
+def _span(tensor: Stored) -> tuple[int, int]:
+    return tensor.offset, tensor.nbytes
+
+
+def _damaged(path: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"{path} is not a valid safetensors file: {cause}. {DOWNLOAD_AGAIN}")
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    entries = dict(pairs)
+    if len(entries) != len(pairs):
+        raise ValueError("a name appears twice")
+    return entries
+
+
+def _counts(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int and 0 <= item < 2**62 for item in value)
+
+
+def _entry(path: Path, name: str, entry: object, data_start: int) -> Stored:
+    fields = entry if isinstance(entry, dict) else {}
+    dtype, shape, offsets = fields.get("dtype"), fields.get("shape", ""), fields.get("data_offsets", "")
+    if not isinstance(dtype, str) or dtype not in DTYPES:
+        raise _damaged(path, f"tensor {name!r} has the unknown dtype {dtype!r}")
+    if not _counts(shape) or len(shape) > 64 or math.prod(max(size, 1) for size in shape) >= 2**60:
+        raise _damaged(path, f"tensor {name!r} has the impossible shape {str(shape)[:100]}")
+    if not _counts(offsets) or len(offsets) != 2:
+        raise _damaged(path, f"tensor {name!r} has negative or malformed offsets {str(offsets)[:100]}")
+    tensor = Stored(name, path, data_start + offsets[0], tuple(shape), DTYPES[dtype])
+    if offsets[1] - offsets[0] != tensor.nbytes:
+        cause = f"has {offsets[1] - offsets[0]:,} bytes, but its shape {shape} needs {tensor.nbytes:,}"
+        raise _damaged(path, f"tensor {name!r} {cause}")
+    return tensor

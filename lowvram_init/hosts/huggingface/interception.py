@@ -1,0 +1,55 @@
+"""Make `from_pretrained` give skeletons while somebody else's constructor runs."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lowvram_init.assembly import Attempt
+from lowvram_init.hosts.huggingface.models import build_deferred, parse_dtype
+from lowvram_init.patching import patched
+
+# Arguments of `from_pretrained` that say how to fetch or where to put weights, which is our business now.
+_NOT_FOR_THE_MODEL = (
+    "cache_dir", "force_download", "local_files_only", "token", "proxies", "use_safetensors", "low_cpu_mem_usage",
+    "device_map", "trust_remote_code", "weights_only", "disable_mmap",
+)  # fmt: skip
+# And those that change how tensors are matched. Such a model loads the ordinary way.
+_ONLY_STOCK = {
+    "pretrained_model_name_or_path", "state_dict", "key_mapping", "ignore_mismatched_sizes", "output_loading_info",
+    "quantization_config",
+}  # fmt: skip
+
+
+@contextlib.contextmanager
+def deferring_from_pretrained(attempt: Attempt) -> Iterator[None]:
+    """Inside, `from_pretrained` of any diffusers or transformers model gives a skeleton."""
+    from diffusers import ModelMixin
+    from transformers import PreTrainedModel
+
+    thread = threading.get_ident()
+
+    def replacement(base: Any) -> Any:
+        stock = vars(base)["from_pretrained"].__func__
+
+        def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
+            plain = len(args) == 1 and args[0] is not None and not _ONLY_STOCK & {k for k, v in kwargs.items() if v}
+            if threading.get_ident() != thread or attempt.skeleton.is_paused:
+                return stock(cls, *args, **kwargs)
+            if not plain:
+                with attempt.skeleton.paused():
+                    return stock(cls, *args, **kwargs | {"use_safetensors": True})
+            kwargs = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_THE_MODEL}
+            where = attempt.shelf.locate(args[0], kwargs.pop("subfolder", None), kwargs.pop("revision", None))
+            dtypes = [parse_dtype(kwargs.pop(key, None)) for key in ("dtype", "torch_dtype")]
+            fallback = None if base is PreTrainedModel else torch.get_default_dtype()
+            return build_deferred(attempt, cls, *where, dtypes[0] or dtypes[1] or fallback, **kwargs)
+
+        return classmethod(from_pretrained)
+
+    with contextlib.ExitStack() as patches:
+        for base in (ModelMixin, PreTrainedModel):
+            patches.enter_context(patched(base, "from_pretrained", replacement(base)))
+        yield

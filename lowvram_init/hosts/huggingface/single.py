@@ -1,0 +1,72 @@
+"""One diffusers or transformers model."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from lowvram_init.assembly import Attempt, Parts, Shelf, assemble
+from lowvram_init.errors import CheckpointError
+from lowvram_init.hosts.huggingface.models import build_deferred, is_transformers_class, parse_dtype
+from lowvram_init.model import Model, Role
+from lowvram_init.options import Options
+
+# vLLM-Omni's authors keep these stacks unquantized. Its models say so themselves; diffusers' have no way to.
+_SENSITIVE_STACKS = {"FluxTransformer2DModel": "transformer_blocks"}
+
+
+def find_class(library: str, name: object, named_in: Path) -> Any:
+    """Only classes that are installed: code that comes with a model is never run."""
+    module = importlib.import_module(library)
+    found = getattr(module, name, None) if isinstance(name, str) else None
+    if not isinstance(found, type):
+        version = importlib.import_module(library.partition(".")[0]).__version__
+        raise CheckpointError(
+            f"{named_in} names the class {name!r}, which {library} {version} does not have. Upgrade {library}. "
+            "(lowvram never runs code that comes with a model.)"
+        )
+    return found
+
+
+def role_of(cls: type) -> Role:
+    if is_transformers_class(cls):
+        return Role.ENCODER
+    return Role.VAE if any(sign in cls.__name__ for sign in ("Autoencoder", "VQ", "VAE")) else Role.DIT
+
+
+def mark_sensitive(model: Model) -> None:
+    for component in model.components:
+        if stack := _SENSITIVE_STACKS.get(type(component.module).__name__):
+            component.sensitive = set(component.module.get_submodule(stack).modules())
+
+
+def model_class(shelf: Shelf, subfolder: str) -> Any:
+    repository, path = shelf.repository, shelf.repository.folder / subfolder / "config.json"
+    if not path.exists() and (index := path.with_name("model_index.json")).exists():
+        parts = [name for name in repository.read_json(index) if (path.parent / name / "config.json").exists()]
+        raise CheckpointError(
+            f"{path.parent} is a whole pipeline. Use load_pipeline, or name a subfolder: {', '.join(parts)}."
+        )
+    config = repository.read_json(path)
+    if "_class_name" in config:
+        return find_class("diffusers", config["_class_name"], path)
+    architectures = config.get("architectures")
+    if not isinstance(architectures, list) or not architectures:
+        raise CheckpointError(f"{path} names no class. Add `architectures` (transformers) or `_class_name` (diffusers).")
+    return find_class("transformers", architectures[0], path)
+
+
+def build(shelf: Shelf, options: Options, subfolder: str, dtype: object, variant: str | None) -> Model:
+    wanted = parse_dtype(dtype)
+    if not (shelf.repository.folder / subfolder / "model_index.json").exists():
+        shelf.open(shelf.repository, subfolder, variant)  # bad files are refused before the slow imports
+    cls = model_class(shelf, subfolder)
+
+    def parts(attempt: Attempt) -> Parts:
+        with attempt.skeleton.building():
+            module = build_deferred(attempt, cls, shelf.repository, subfolder, wanted, variant)
+        return [(Path(subfolder).name or "model", role_of(cls), module)]
+
+    model = assemble(shelf, parts, options.unused)
+    model.is_pipeline = False
+    mark_sensitive(model)
+    return model

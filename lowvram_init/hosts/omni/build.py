@@ -1,0 +1,139 @@
+"""Build a vLLM-Omni pipeline with its own constructor, and route its checkpoints with its own `load_weights`."""
+
+import fnmatch
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.model_executor.layers.linear import LinearBase
+from vllm_omni.diffusion.offloader.module_collector import ModuleDiscovery
+
+from lowvram_init.assembly import Attempt, Parts, Shelf, assemble
+from lowvram_init.audit import absent_sources
+from lowvram_init.checkpoint.header import Stored
+from lowvram_init.device import CPU
+from lowvram_init.dry_run import Routes, area, dry_run
+from lowvram_init.hosts.huggingface.interception import deferring_from_pretrained
+from lowvram_init.hosts.huggingface.models import default_dtype
+from lowvram_init.hosts.omni.linears import VllmLinears, mark_sensitive
+from lowvram_init.hosts.vllm.kernels import VLLM_KERNELS
+from lowvram_init.model import Model, Role
+from lowvram_init.options import Options
+
+
+def build(loader: Any, shelf: Shelf, options: Options, load_format: str, custom: str | None) -> tuple[Any, Model]:
+    """`loader` is upstream's. `custom` names a pipeline class outside the registry."""
+    built = []
+
+    def parts(attempt: Attempt) -> Parts:
+        built.clear()
+        with default_dtype(loader.od_config.dtype):
+            with attempt.skeleton.building(), deferring_from_pretrained(attempt):
+                built.append(loader._init_from_load_format(load_format, CPU, custom))
+            _Router(attempt, built[0], loader.od_config.parallel_config).run()
+        found = ModuleDiscovery.discover(built[0])
+        dit_names, dits = found.outermost_dits()
+        return [
+            *((name, Role.ENCODER, module) for name, module in zip(found.encoder_names, found.encoders, strict=True)),
+            *((name, Role.VAE, module) for name, module in zip(found.vae_names, found.vaes, strict=True)),
+            *((name, Role.DIT, module) for name, module in zip(dit_names, dits, strict=True)),
+            ("other", Role.OTHER, built[0]),
+        ]
+
+    model = assemble(shelf, parts, options.unused)
+    model.linears, model.kernels = VllmLinears(), VLLM_KERNELS
+    for component in model.components:
+        if component.role is Role.DIT:
+            mark_sensitive(component)
+    return built[0], model
+
+
+class _Router:
+    def __init__(self, attempt: Attempt, pipeline: Any, parallel: Any) -> None:
+        self.attempt, self.pipeline, self.parallel = attempt, pipeline, parallel
+        self.sources: dict[str, Stored] = {}  # under the names that `load_weights` sees
+        self.folders: dict[str, Path] = {}  # by prefix
+        for source in getattr(pipeline, "weights_sources", ()):
+            repository, subfolder = attempt.shelf.locate(source.model_or_path, source.subfolder, source.revision)
+            self.folders[source.prefix] = repository.folder / subfolder
+            for name, stored in attempt.shelf.open(repository, subfolder, None, source.allow_patterns_overrides).items():
+                if any(fnmatch.fnmatchcase(name, pattern) for pattern in source.weight_name_patterns or ["*"]):
+                    self.sources[source.prefix + name] = stored
+
+    def run(self) -> None:
+        attempt = self.attempt
+        routes = dry_run(self.pipeline, self.pipeline.load_weights, self.sources, attempt.whole, attempt.shelf.read)
+        attempt.real |= routes.real_targets
+        attempt.whole_sources |= routes.whole_sources
+        for tensor, pieces in routes.pieces.items():
+            attempt.skeleton.pieces[tensor] = list(pieces.values())
+        if routes.whole_sources or routes.real_targets:
+            return  # this construction will be thrown away
+        self._audit_sources(routes)
+        self._audit_parameters(routes)
+        if routes.failure is not None:
+            raise routes.failure
+
+    def _prefix(self, name: str) -> str | None:
+        return max((prefix for prefix in self.folders if name.startswith(prefix)), key=len, default=None)
+
+    def _audit_sources(self, routes: Routes) -> None:
+        audit, ranks = self.attempt.audit, self.parallel.tensor_parallel_size
+        sliced = {layer.weight for layer in self.pipeline.modules() if isinstance(layer, LinearBase)}
+        used: dict[Stored, dict[tuple[int, int], int]] = {}
+        exact: set[Stored] = set()
+        for tensor, pieces in routes.pieces.items():
+            for piece in pieces.values():
+                if isinstance(piece.source, Stored):
+                    corner = (piece.source_row, piece.source_column)
+                    used.setdefault(piece.source, {})[corner] = piece.rows * piece.columns
+                    exact.update([piece.source] if ranks == 1 or tensor in sliced else [])
+        for name, stored in self.sources.items():
+            prefix, why = self._prefix(name) or "", routes.rejected.get(name)
+            if why is not None and not why.startswith(("KeyError", "ValueError: There is no")):
+                audit.misfit(stored, f"which the model refuses ({why})")
+            elif stored in exact:
+                # vLLM's loaders cut what they need from a tensor that is too large, and say nothing.
+                shares, rest = divmod(stored.nbytes // stored.dtype.itemsize, sum(used[stored].values()))
+                if rest or ranks % shares:
+                    audit.misfit(stored, "which is larger than the layer that it goes to")
+            elif stored not in used and (why or not self._may_drop(name, prefix, routes)):
+                audit.surplus(stored, prefix.rstrip("."))
+
+    def _may_drop(self, name: str, prefix: str, routes: Routes) -> bool:
+        # A checkpoint at the root holds several models, and a pipeline stage only some blocks.
+        shared = not prefix or self.parallel.pipeline_parallel_size > 1
+        return shared or name in self.attempt.whole or routes.failure is not None
+
+    def _audit_parameters(self, routes: Routes) -> None:
+        attempt = self.attempt
+        parameters: dict[str, Tensor] = dict(self.pipeline.named_parameters())
+        names = {stored: name for name, stored in self.sources.items()}
+        sources = {
+            name: [names[p.source] for p in routes.pieces.get(tensor, {}).values() if isinstance(p.source, Stored)]
+            for name, tensor in parameters.items()
+        }
+        for name, tensor in parameters.items():
+            prefix, covered = self._prefix(name), area(routes.written.get(tensor, ()))
+            if prefix is None or covered >= tensor.numel() or (not covered and self._has_other_values(name, tensor, routes)):
+                continue
+            attempt.missing.add(tensor)
+            for absent in absent_sources(name, sources) or [f"{name} (a part of it)" if covered else name]:
+                if absent not in routes.rejected:
+                    attempt.audit.missing(self.folders[prefix], absent.removeprefix(prefix))
+
+    def _has_other_values(self, name: str, tensor: Tensor, routes: Routes) -> bool:
+        skeleton = self.attempt.skeleton
+        if tensor in skeleton.pieces or getattr(tensor, "is_checkpoint_optional", False):
+            return True
+        if tensor.is_meta:
+            return skeleton.number_of(tensor) in skeleton.written
+        return routes.reported is None or name in routes.reported or skeleton.number_of(tensor) is None
+
+
+def move_tables(pipeline: nn.Module, device: Any) -> None:
+    """Upstream builds under `with device:`, so tensors that are plain attributes expect to be there."""
+    for module in pipeline.modules():
+        for name, value in vars(module).items():
+            if type(value) is Tensor and value.is_cpu and value.dim():
+                vars(module)[name] = value.to(device)

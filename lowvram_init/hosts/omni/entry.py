@@ -1,0 +1,132 @@
+"""Carry `load_format="lowvram"` to the diffusion stages. vLLM-Omni drops it on the way."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lowvram_init.errors import OptionError, UnsupportedError
+from lowvram_init.hosts.omni import seams
+from lowvram_init.hosts.plugin import LOAD_FORMAT
+
+RUNNER = "lowvram_init.hosts.omni.runner.LowVramRunner"
+# The stage's own field has a default, which hides whether the user gave the flag.
+UTILIZATION_KEY = "lowvram_gpu_memory_utilization"
+_MARK = "lowvram_wrapper"
+
+
+def wrap_resolver(module: ModuleType) -> None:
+    stock = getattr(module, "resolve_omni_config", None)
+    if stock is None or hasattr(stock, _MARK):
+        return  # the guard reports a missing seam, and only to those who ask for lowvram
+
+    @functools.wraps(stock)
+    def resolve_omni_config(*args: Any, **kwargs: Any) -> Any:
+        given = kwargs.get("cli_overrides") or {}
+        if given.get("load_format") == LOAD_FORMAT and given.get("quantization") is not None:
+            kwargs["cli_overrides"] = {**given, "quantization": _in_upstream_form(given["quantization"])}
+        resolution = stock(*args, **kwargs)
+        for stage in getattr(resolution, "stage_configs", ()):
+            own = (kwargs.get("stage_overrides") or {}).get(str(getattr(stage, "stage_id", 0)), {})
+            from_file = getattr(getattr(stage, "load_config", None), "load_format", None)
+            if (own.get("load_format") or _unless_auto(given.get("load_format")) or from_file) == LOAD_FORMAT:
+                _claim(stage)
+        return resolution
+
+    setattr(resolve_omni_config, _MARK, True)
+    for name, other in list(sys.modules.items()):  # some modules hold it by name
+        if name.startswith("vllm_omni") and getattr(other, "__dict__", {}).get("resolve_omni_config") is stock:
+            vars(other)["resolve_omni_config"] = resolve_omni_config
+
+
+def _unless_auto(load_format: object) -> object:
+    return None if load_format == "auto" else load_format
+
+
+def _in_upstream_form(value: Any) -> Any:
+    from lowvram_init.quant.torchao_engine import is_torchao_config
+
+    def one(item: Any) -> Any:
+        if is_torchao_config(item):
+            return {"method": "torchao", "torchao_config": item}
+        return {"method": item} if isinstance(item, str) and item != "none" else None if item == "none" else item
+
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise OptionError(f"--quantization {value!r} is not valid JSON ({error}). Check its quotes.") from error
+    if isinstance(value, Mapping) and not {"method", "quant_method"} & set(value):
+        return {name: one(item) for name, item in value.items()}
+    return value if isinstance(value, str) else one(value)
+
+
+def _claim(stage: Any) -> None:
+    from lowvram_init.options import Options
+
+    if not hasattr(stage, "stage_type"):
+        raise seams.refusal(["a resolved stage has no stage_type"])
+    if stage.stage_type != "diffusion":
+        return  # the other stages load through vLLM's own registry
+    seams.check()
+    try:
+        config, utilization = stage.diffusion_config, stage.cache_config.gpu_memory_utilization
+        runner, extra = config.diffusion_model_runner_cls, dict(config.additional_config or {})
+    except AttributeError as error:
+        raise seams.refusal([f"a resolved diffusion stage has no {error.name}"]) from error
+    if runner not in (None, RUNNER):
+        raise UnsupportedError(f"diffusion_model_runner_cls={runner!r} replaces lowvram's runner. Leave one out.")
+    Options.parse(extra.get(LOAD_FORMAT), gpu_memory_utilization=utilization)  # fail before any worker starts
+    config.diffusion_model_runner_cls = RUNNER
+    config.additional_config = extra | {UTILIZATION_KEY: utilization}
+
+
+def guard_engine(module: ModuleType) -> None:
+    for name in ("Omni", "AsyncOmni"):
+        cls = vars(module).get(name)
+        if isinstance(cls, type) and cls.__module__ == module.__name__:
+            _guard(cls)
+
+
+def _guard(cls: Any) -> None:
+    stock = cls.__init__
+
+    @functools.wraps(stock)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if _asks_for_lowvram(kwargs):
+            seams.check()
+            if not hasattr(sys.modules["vllm_omni.engine.omni_engine_base"].resolve_omni_config, _MARK):
+                raise seams.refusal(["the engine no longer resolves its config through resolve_omni_config"])
+            if args:
+                args = (_readable(args[0], kwargs), *args[1:])
+            elif "model" in kwargs:
+                kwargs["model"] = _readable(kwargs["model"], kwargs)
+        stock(self, *args, **kwargs)
+
+    cls.__init__ = __init__
+
+
+def _asks_for_lowvram(kwargs: Mapping[str, Any]) -> bool:
+    """Read loosely, and without upstream's parsers, which may be what has moved."""
+    if _unless_auto(kwargs.get("load_format")) is not None:
+        return bool(kwargs["load_format"] == LOAD_FORMAT)
+    text = str(kwargs.get("stage_overrides"))
+    with contextlib.suppress(OSError, TypeError):
+        text += "\n" + Path(kwargs.get("deploy_config")).read_text(errors="replace")  # type: ignore[arg-type]
+    return any("load_format" in line and LOAD_FORMAT in line.partition("#")[0] for line in text.splitlines())
+
+
+def _readable(model: Any, kwargs: Mapping[str, Any]) -> Any:
+    """Folders that lowvram takes and upstream's own readers do not: `~`, a cache entry, byte-order marks."""
+    from lowvram_init.checkpoint.repository import Repository
+
+    local = os.path.exists(os.path.expanduser(model)) or str(model).startswith(("/", ".", "~"))
+    if not local or (os.path.isfile(model) and kwargs.get("model_class_name")):
+        return model
+    folder = Repository(model, kwargs.get("revision")).readable_folder
+    return model if folder == Path(os.path.abspath(model)) else str(folder)

@@ -1,0 +1,177 @@
+"""The diffusion stage's model runner: upstream's, with our loader under it and our steward around its requests."""
+
+import dataclasses
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from vllm.config import LoadConfig
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
+from vllm_omni.diffusion.worker import diffusion_model_runner as upstream
+from vllm_omni.errors import OmniClientError
+
+from lowvram_init.assembly import Shelf
+from lowvram_init.checkpoint import exported
+from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.errors import BudgetError, UnsupportedError
+from lowvram_init.hosts.omni import lora, offload, seams, settings, sleep
+from lowvram_init.hosts.omni.build import build, move_tables
+from lowvram_init.hosts.omni.linears import QuantizeLater
+from lowvram_init.loading import Load, Loaded
+from lowvram_init.model import Model, Role
+from lowvram_init.patching import patched
+from lowvram_init.plan import Mode, Place
+from lowvram_init.residency.steward import rewinder
+from lowvram_init.room import Request
+
+_NO_RETRY_MARGIN = 1.25  # on the estimate, where running out cannot be repaired
+
+
+class LowVramRunner(upstream.DiffusionModelRunner):
+    live: "weakref.WeakSet[LowVramRunner]" = weakref.WeakSet()  # for `lowvram verify`, whose engine hides its runner
+
+    def __init__(self, vllm_config: Any, od_config: Any, device: Any) -> None:
+        seams.check()
+        settings.refuse_unsupported(od_config)
+        self.options = settings.read_options(od_config)
+        super().__init__(vllm_config=vllm_config, od_config=od_config, device=device)
+        self.repository: Repository | None = None  # set it where the config's model is only a stand-in folder
+        self.loaded: Loaded | None = None
+        self._steps: dict[str, Request] = {}
+        self.live.add(self)
+
+    def prepare(self, load_format: str = "default", custom: str | None = None, imagined: bool = False) -> tuple[Any, Load]:
+        """The pipeline's skeleton and its plan."""
+        started, config = time.perf_counter(), self.od_config
+        repository = self.repository or Repository(config.model, config.revision)
+        if self.options.quantization or exported.MANIFEST in repository.names():
+            config.quantization_config = QuantizeLater()
+        config.enable_cuda_graph_decode = False  # a graph would replay weights that have since left the card
+        loader = DiffusersPipelineLoader(LoadConfig(), config)
+        pipeline, model = build(loader, Shelf(repository, headers_only=imagined), self.options, load_format, custom)
+        lora.fuse_distilled(loader, pipeline, model)
+        setting = dataclasses.replace(settings.read_setting(config, self.device), imagined=imagined)
+        load = Load(model, self.options, setting, started)
+        if config.diffusion_compile_granularity == "full" and not config.enforce_eager and setting.mode is Mode.FIT:
+            if load.plan.bytes_in(Place.CARD) < load.plan.device_bytes:
+                raise UnsupportedError(
+                    "Whole-model compilation (--diffusion-compile-granularity full) needs every weight to stay on the "
+                    "card, and here some must stream. Use regional, the default."
+                )
+            load.plan.yielding = []
+        loader._apply_skip_softmax_calibration(pipeline)
+        return pipeline, load
+
+    def load_model(
+        self,
+        memory_pool_context_fn: Callable[..., Any] | None = None,
+        load_format: str = "default",
+        custom_pipeline_name: str | None = None,
+        initialize_lora: Callable[[], None] | None = None,
+    ) -> None:
+        if load_format == "dummy":
+            return
+        loader = _Loader(self)
+        try:
+            with patched(upstream, "DiffusersPipelineLoader", lambda *args, **kwargs: loader):
+                super().load_model(None, load_format, custom_pipeline_name, initialize_lora)
+            if loader.model is None:
+                raise seams.refusal(["the runner no longer loads through DiffusersPipelineLoader"])
+        except BaseException:
+            if self.loaded is not None:
+                self.loaded.lift_cap()
+            self.pipeline = self.loaded = None
+            raise
+        offload.keep_host_copies(loader.model, loader.homes)
+        if self.od_config.enable_sleep_mode and memory_pool_context_fn is not None:
+            sleep.attach(getattr(memory_pool_context_fn, "__self__"))  # noqa: B009
+
+    def _execute_request_list(self, reqs: list[Any], **kwargs: Any) -> Any:
+        def attempt() -> Any:
+            return super(LowVramRunner, self)._execute_request_list(reqs, **kwargs)
+
+        steward = self.loaded.steward if self.loaded else None
+        if steward is None or not reqs:
+            return attempt()
+        generators = [(req.sampling_params, req.sampling_params.generator) for req in reqs]
+        rewinders = [rewinder(generator) for _, generator in generators]
+
+        def rewind() -> None:
+            for (params, generator), restore in zip(generators, rewinders, strict=True):
+                params.generator = generator  # None makes upstream seed a new one
+                restore()
+
+        request = _together([self._request(req) for req in reqs])
+        try:
+            if (self.od_config.num_gpus or 1) == 1:
+                return steward.serve(request, attempt, rewind)
+            try:  # one rank cannot start again without the others
+                with steward.prepared(request, _NO_RETRY_MARGIN):
+                    return attempt()
+            finally:
+                steward.residency.come_back()
+        except BudgetError as error:
+            raise OmniClientError(str(error), status_code=HTTPStatus.BAD_REQUEST) from None
+
+    def execute_stepwise(self, scheduler_output: Any) -> Any:
+        steward = self.loaded.steward if self.loaded else None
+        self._steps |= {new.req.request_id: self._request(new.req) for new in scheduler_output.scheduled_new_reqs}
+        if steward is None or not self._steps:
+            return super().execute_stepwise(scheduler_output)
+        try:
+            with steward.prepared(_together(list(self._steps.values())), _NO_RETRY_MARGIN):
+                return super().execute_stepwise(scheduler_output)
+        finally:
+            self._steps = {name: request for name, request in self._steps.items() if name in self.state_cache}
+            if not self._steps:
+                steward.residency.come_back()
+
+    def _request(self, req: Any) -> Request:
+        assert self.loaded is not None and self.loaded.plan.request is not None
+        params, usual = req.sampling_params, self.loaded.plan.request
+        pictures = (req.prompt.get("multi_modal_data") or {}).get("image") if isinstance(req.prompt, dict) else None
+        return Request(
+            width=params.width or usual.width,
+            height=params.height or usual.height,
+            frames=(params.num_frames or usual.frames) if usual.frames > 1 or (params.num_frames or 0) > 1 else 1,
+            references=len(pictures) if isinstance(pictures, list | tuple) else int(pictures is not None),
+            images=max(1, params.num_outputs_per_prompt or 1),
+            guided=(params.true_cfg_scale or 1) > 1,
+        )
+
+
+def _together(requests: Sequence[Request]) -> Request:
+    largest = max(requests, key=lambda request: (request.references, request.width * request.height * request.frames))
+    return dataclasses.replace(largest, images=sum(request.images for request in requests))
+
+
+class _Loader:
+    """Stands in for upstream's loader during one `load_model`."""
+
+    def __init__(self, runner: LowVramRunner) -> None:
+        self._runner = runner
+        self.model: Model | None = None
+        self.homes: offload.Homes = {}
+
+    def load_model(self, load_format: str, custom_pipeline_name: str | None, **placement: Any) -> Any:
+        runner = self._runner
+        pipeline, load = runner.prepare(load_format or "default", custom_pipeline_name)
+        runner.loaded = load.run()
+        weakref.finalize(runner, runner.loaded.lift_cap).atexit = False
+        self.model = load.model
+        if load.plan.mode.is_upstream_offload:
+            self.homes = offload.prepare(runner.od_config, pipeline, load.model, load.plan)
+        else:
+            move_tables(pipeline, runner.device)
+        for module in pipeline.modules():
+            method = getattr(module, "quant_method", None)
+            if isinstance(method, QuantizeMethodBase) and not isinstance(module, LinearBase):  # such as experts
+                method.process_weights_after_loading(module)
+        for vae in (component.module for component in load.model.components if component.role is Role.VAE):
+            if hasattr(vae, "_tiled_decode_adaptive"):  # it would hide running out of memory, and change pixels
+                vae._tiled_decode_adaptive = vae.tiled_decode
+        return pipeline.eval()

@@ -1,0 +1,230 @@
+"""The one path that every load takes: select, plan, check, stream, place, report."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from lowvram_init import cache, explain, host_memory, placement
+from lowvram_init import device as devices
+from lowvram_init.budget import find_budget
+from lowvram_init.checkpoint.reader import Reader
+from lowvram_init.errors import BudgetError, OptionError, UnsupportedError
+from lowvram_init.fill import Filler, Order, bytes_to_read, final_bytes, final_tensors, stored_whole
+from lowvram_init.footprint import find_footprint
+from lowvram_init.lazy_head import defer_heads, lazy_heads
+from lowvram_init.log import ByteProgress, logger
+from lowvram_init.model import Model, Role, Weight
+from lowvram_init.options import Options
+from lowvram_init.phases import phase
+from lowvram_init.plan import Item, Mode, Place, Plan, make_plan
+from lowvram_init.quant.check import LayerShape, choose_kernels
+from lowvram_init.quant.formats import INT8, Format
+from lowvram_init.quant.kernels import REFERENCE, Kernel, candidates
+from lowvram_init.quant.torchao_engine import TorchaoScheme, plain_tensors
+from lowvram_init.report import ERROR_LIMIT, ComponentReport, Report
+from lowvram_init.residency.check import check_streaming
+from lowvram_init.residency.steward import Steward
+from lowvram_init.selection import is_export, linear_weights, select
+from lowvram_init.sizes import MIB
+from lowvram_init.stream import CARD_SCRATCH, Stream
+from lowvram_init.units import Unit, split
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the host decides about a load."""
+
+    device: torch.device
+    mode: Mode = Mode.FIT
+    ranks: int = 1  # processes that share this host's memory
+    always_tiled: bool = False
+    first_blocks_stay: bool = False  # for a cache that reaches into a block from outside it
+    imagined: bool = False  # only a plan is wanted, perhaps for another machine
+
+
+@dataclass
+class Loaded:
+    plan: Plan
+    report: Report
+    steward: Steward | None  # None where there is no card, or no pipeline
+    lift_cap: Callable[[], None]
+
+
+class Load:
+    """Making one reads no weight. `plan` is then what `run` will do."""
+
+    def __init__(self, model: Model, options: Options, setting: Setting, started: float | None = None) -> None:
+        self.model, self.options, self.setting = model, options, setting
+        self._started = started or time.perf_counter()
+        with phase("plan"):
+            defer_heads(model)
+            select(model, options)
+            self._caches = options.cache_dir is not None and cache.can_hold(model)
+            self._refuse_conflicts()
+            self._footprint = find_footprint(model) if model.is_pipeline else None
+            self._units = [unit for c in model.components for unit in split(c, setting.first_blocks_stay)]
+            self._budget = find_budget(options, setting.device, ranks=setting.ranks, imagined=setting.imagined)
+            self._make_plan(as_if_exported=self._caches)
+
+    def _refuse_conflicts(self) -> None:
+        schemes = {weight.scheme for weight in self.model.weights()}
+        if self.options.kernel is not None and not any(isinstance(scheme, Format) for scheme in schemes):
+            raise OptionError("The kernel option is for fp8 and int8 layers, and there are none. Add a quantization.")
+        candidates(INT8, self.options.kernel, None)  # refuses an unknown name
+        if self.setting.mode.is_upstream_offload and any(isinstance(scheme, TorchaoScheme) for scheme in schemes):
+            raise UnsupportedError(f"{self.setting.mode.value} cannot move torchao's tensors. Leave the flag out.")
+
+    def _make_plan(self, as_if_exported: bool) -> None:
+        exported = as_if_exported or is_export(self.model)
+        self._items = {unit: self._item(unit, exported, as_if_exported) for unit in self._units}
+        items, setting = list(self._items.values()), self.setting
+        self.plan = make_plan(items, self._budget, setting.mode, self._footprint, self.options.size, setting.always_tiled)
+
+    def _item(self, unit: Unit, exported: bool, as_if_exported: bool) -> Item:
+        sizes = {weight: final_bytes(weight, self.setting.device) for weight in unit.weights}
+        mappable = sum(size for w, size in sizes.items() if stored_whole(w) or (as_if_exported and w.scheme))
+        main = max(sizes, key=lambda weight: (weight.scheme is not None, sizes[weight]), default=None)
+        format = "-" if main is None else main.scheme.name if main.scheme else str(main.tensor.dtype).split(".")[1]
+        return Item(unit.component.name, unit.component.role, unit.kind, sum(sizes.values()), mappable, exported, format)
+
+    def run(self) -> Loaded:
+        if not self.plan.fits:
+            raise BudgetError(f"{self.model.repository.name}:\n{explain.as_text(self.plan)}")
+        device, card = self.setting.device, self._budget.card
+        # `load()` shares the process with other models, so only a pipeline's budget is enforced.
+        capped = card is not None and self.model.is_pipeline
+        limit = (card or 0) + devices.allocated(device)
+        if self._budget.card_source != "free memory":
+            limit = card or 0  # the user's figure covers the whole process
+        lift_cap = devices.cap(device, limit) if capped else lambda: None
+        with self._undone_on_failure(lift_cap), torch.inference_mode(False), torch.no_grad():
+            self._gather_files()
+            logger.log(logging.INFO if self.model.is_pipeline else logging.DEBUG, "Plan:\n%s", explain.as_text(self.plan))
+            with phase("check"):
+                kernels = self._choose_kernels()
+            report, steward = self._load(kernels, limit)
+        logger.info("%s", report)
+        return Loaded(self.plan, report, steward, lift_cap)
+
+    def _gather_files(self) -> None:
+        if self._caches and self.options.cache_dir is not None:
+            with phase("cache"):
+                cache.use(self.model, self.options.cache_dir, self.setting.device)
+            self._make_plan(as_if_exported=False)
+            if not self.plan.fits:
+                raise BudgetError(explain.refusal(self.plan))
+        sources = [source for weight in self.model.weights() for source in weight.sources]
+        self.model.repository.fetch(source.path for source in [*sources, *(h.source for h in lazy_heads(self.model))])
+
+    def _choose_kernels(self) -> dict[Weight, Kernel]:
+        device, choice = self.setting.device, self.options.kernel
+        groups: dict[tuple[Format, str | None], dict[Weight, LayerShape]] = {}
+        for component in self.model.components:
+            # An encoder runs once a request, on few tokens, and has large outliers: it stays weight-only.
+            fast = component.role is Role.DIT or (choice is not None and not self.model.is_pipeline)
+            wanted = choice if fast and (choice or device != devices.CPU) else "reference"
+            for w in component.weights:
+                if isinstance(w.scheme, Format):
+                    shape = LayerShape(w.tensor.shape[0], w.tensor.shape[1], w.layer.bias is not None, w.tensor.dtype)
+                    groups.setdefault((w.scheme, wanted), {})[w] = shape
+        chosen: dict[Weight, Kernel] = {}
+        for (format, wanted), shapes in groups.items():
+            kernels = candidates(format, wanted, devices.capability(device), self.model.kernels)
+            if not kernels and wanted not in (None, "reference"):
+                logger.warning("Passing over the %s kernel %r: it does not exist on this card.", format.name, wanted)
+            by_shape = choose_kernels(format, kernels, shapes.values(), device)
+            chosen |= {weight: by_shape[shape] for weight, shape in shapes.items()}
+        if self.plan.yielding:
+            used = {kernel: weight.tensor.dtype for weight, kernel in chosen.items()}
+            for kernel, dtype in (used or {REFERENCE[INT8]: torch.float32}).items():
+                check_streaming(kernel, dtype, device)
+        devices.release_cache(device)
+        return chosen
+
+    def _load(self, kernels: dict[Weight, Kernel], limit: int) -> tuple[Report, Steward | None]:
+        device, plan = self.setting.device, self.plan
+        places = {unit: plan.places[item] for unit, item in self._items.items()}
+        orders = {weight: _order(weight, place, device) for unit, place in places.items() for weight in unit.weights}
+        trusted = is_export(self.model)
+        # Leaving the card drops an export's weights. Other files are mapped only where the plan says so.
+        views = {w: found for w, order in orders.items() if (trusted or order.mapped) and (found := stored_whole(w))}
+        spare = (self._budget.card or 0) - plan.bytes_in(Place.CARD)
+        host_peak = 0
+        with contextlib.closing(Reader()) as reader:
+            with ByteProgress(sum(bytes_to_read(order, trusted) for order in orders.values())) as progress:
+                stream = Stream(reader, device, max(MIB, min(CARD_SCRATCH, spare // 2)), progress.update)
+                filler = Filler(reader, stream, device, trusted)
+                for component in self.model.components:
+                    with phase(f"load.{component.name}"):
+                        filler.fill([orders[weight] for weight in component.weights])
+                        host_peak = max(host_peak, host_memory.resident()[0])
+            errors = filler.errors
+            del stream, filler  # and their scratch memory
+            for weight, kernel in kernels.items():
+                self.model.linears.use_kernel(weight.layer, kernel)
+            components = self._count(orders, kernels)
+            steward = None
+            with phase("place"):
+                devices.release_cache(device)
+                if self._footprint is not None and self._budget.card is not None:
+                    mapped = {weight: [reader.map(part) for part in found] for weight, found in views.items()}
+                    residency = placement.settle(plan, self._items, device, mapped)
+                    vaes = [c.module for c in self.model.components if c.role is Role.VAE]
+                    steward = Steward(residency, self._footprint, vaes, device, limit)
+        lossy = {
+            f"{c.name}.{w.checkpoint_names[0]}": errors[w]
+            for c in self.model.components
+            for w in c.weights
+            if errors.get(w, 0) > ERROR_LIMIT
+        }
+        host_peak = max(host_peak, host_memory.resident()[0])
+        seconds = time.perf_counter() - self._started
+        return Report(components, devices.peak(device), host_peak, seconds, lossy, self.model.notes), steward
+
+    def _count(self, orders: dict[Weight, Order], kernels: dict[Weight, Kernel]) -> list[ComponentReport]:
+        """From the tensors themselves, not from the plan."""
+        reports = []
+        for component in self.model.components:
+            sizes = dict.fromkeys(Place, 0)
+            for weight in component.weights:
+                for tensor in final_tensors(weight):
+                    place = Place.FILE if orders[weight].mapped else Place.HOST if tensor.is_cpu else Place.CARD
+                    sizes[place] += tensor.nbytes
+            quantized = [next(iter(weight.owners)) for weight in component.weights if weight.scheme]
+            kept = sum(weight.scheme is None for weight in linear_weights(self.model, component))
+            used = sorted({f"{k.format.name} {k.name}" for w in component.weights if (k := kernels.get(w))})
+            reports.append(ComponentReport(component.name, quantized, kept, used, *sizes.values()))
+        return reports
+
+    @contextlib.contextmanager
+    def _undone_on_failure(self, lift_cap: Callable[[], None]) -> Iterator[None]:
+        """Free the memory at once: whoever catches the error holds this model through its traceback."""
+        try:
+            yield
+        except BaseException as error:
+            for weight in self.model.weights():
+                for tensor in (*plain_tensors(weight.tensor), getattr(weight.layer, "weight_scale", None)):
+                    if tensor is not None and not tensor.is_meta:
+                        tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            traceback.clear_frames(error.__traceback__)
+            devices.release_cache(self.setting.device)
+            lift_cap()
+            if isinstance(error, torch.OutOfMemoryError):
+                raise BudgetError(
+                    f"The card ran out of memory while {self.model.repository.name} was loading, although the plan "
+                    "fitted. Another program may have taken some: free the card, or set a smaller vram."
+                ) from error
+            raise
+
+
+def _order(weight: Weight, place: Place, device: torch.device) -> Order:
+    if place is Place.CARD:
+        return Order(weight, device)
+    return Order(weight, devices.CPU, mapped=place is Place.FILE and stored_whole(weight) is not None)
