@@ -70,7 +70,7 @@ def use(model: Model, cache_dir: Path, device: torch.device) -> None:
     files = sorted({t.path.name for tensors in model.checkpoints.values() for t in tensors.values()})
     key = _digest([exported.VERSION, origin, layers, files])
     entry = cache_dir.absolute() / f"{re.sub(r'[^A-Za-z0-9._-]', '_', Path(origin).name)[:64]}-{key[:16]}"
-    export.refuse_inside_model(model, entry)
+    export.refuse_inside_model(repository, entry)
     source_key = _source_key(model)
     twins = _open(model, entry, source_key)
     if twins is None:

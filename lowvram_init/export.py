@@ -18,6 +18,7 @@ from lowvram_init import host_memory
 from lowvram_init.checkpoint import exported
 from lowvram_init.checkpoint.header import Stored
 from lowvram_init.checkpoint.reader import Reader, memory_of
+from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import BudgetError, OptionError
 from lowvram_init.log import ByteProgress
 from lowvram_init.model import Model, Piece, as_rows
@@ -80,8 +81,8 @@ def locked(out: Path) -> Iterator[None]:
         raise OptionError(f"Cannot write {out} ({error}). Choose a folder that you may write to.") from error
 
 
-def refuse_inside_model(model: Model, out: Path) -> None:
-    source = model.repository.folder.resolve()
+def refuse_inside_model(repository: Repository, out: Path) -> None:
+    source = repository.folder.resolve()
     if out.resolve().is_relative_to(source) or source.is_relative_to(out.resolve()):
         raise OptionError(f"{out} overlaps the model's own folder, {source}. Choose a folder outside it.")
 

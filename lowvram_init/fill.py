@@ -73,6 +73,8 @@ def final_tensors(weight: Weight) -> list[Tensor]:
 
 
 def bytes_to_read(order: Order, trusted: bool) -> int:
+    if order.weight.scheme and not order.weight.pieces:
+        return order.weight.tensor.nbytes
     return 0 if order.mapped and trusted else sum(piece.read_bytes for piece in order.weight.pieces)
 
 

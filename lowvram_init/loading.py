@@ -21,7 +21,7 @@ from lowvram_init.footprint import find_footprint
 from lowvram_init.lazy_head import defer_heads, lazy_heads
 from lowvram_init.log import ByteProgress, logger
 from lowvram_init.model import Model, Role, Weight
-from lowvram_init.options import Options
+from lowvram_init.options import Options, Scheme
 from lowvram_init.phases import phase
 from lowvram_init.plan import Item, Mode, Place, Plan, make_plan
 from lowvram_init.quant.check import LayerShape, choose_kernels
@@ -197,9 +197,9 @@ class Load:
                 for tensor in final_tensors(weight):
                     place = Place.FILE if orders[weight].mapped else Place.HOST if tensor.is_cpu else Place.CARD
                     sizes[place] += tensor.nbytes
-            quantized = [next(iter(weight.owners)) for weight in component.weights if weight.scheme]
+            quantized = {next(iter(w.owners)): kernels.get(w) for w in component.weights if w.scheme}
             kept = sum(weight.scheme is None for weight in linear_weights(self.model, component))
-            used = sorted({f"{k.format.name} {k.name}" for w in component.weights if (k := kernels.get(w))})
+            used = sorted({_described(w.scheme, kernels.get(w)) for w in component.weights if w.scheme})
             reports.append(ComponentReport(component.name, quantized, kept, used, *sizes.values()))
         return reports
 
@@ -222,6 +222,10 @@ class Load:
                     "fitted. Another program may have taken some: free the card, or set a smaller vram."
                 ) from error
             raise
+
+
+def _described(scheme: Scheme, kernel: Kernel | None) -> str:
+    return scheme.name if kernel is None else f"{scheme.name} {kernel.name}"
 
 
 def _order(weight: Weight, place: Place, device: torch.device) -> Order:

@@ -1,8 +1,10 @@
 """The closing summary of a load."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from lowvram_init.quant.kernels import Kernel
 from lowvram_init.sizes import mib, table
 
 ERROR_LIMIT = 0.04  # well-behaved rows lose about 0.009 in int8 and 0.027 in FP8
@@ -12,7 +14,7 @@ _MOST_NAMED = 20
 @dataclass
 class ComponentReport:
     name: str
-    quantized: list[str]  # layers, by parameter path
+    quantized: Mapping[str, Kernel | None]  # by the layer's path; None for a kernel that is not ours
     kept: int  # linear layers that are not quantized
     kernels: list[str]
     device_bytes: int

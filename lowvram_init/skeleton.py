@@ -95,6 +95,11 @@ class Skeleton(TorchFunctionMode):
         if isinstance(first, Tensor) and (first.is_meta or isinstance(first, nn.Parameter)):
             if name in ("cuda", "cpu"):
                 return first
+            # `Module.to` keeps a parameter's identity, and so its ties, only where `.data` can be assigned.
+            if name == "_has_compatible_shallow_copy_type":
+                return True
+            if name == "__set__" and first.is_meta and func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                return self._assign(first, args[1])
             if name == "to":
                 args, kwargs = (first,), _without_move(args[1:], kwargs)
             elif name == "empty_like" and first.is_meta:
@@ -114,6 +119,12 @@ class Skeleton(TorchFunctionMode):
                 if isinstance(leaf, Tensor) and leaf.is_meta and _tags(leaf).get("routed"):
                     self._note(self.needed, leaf)
         return result
+
+    def _assign(self, parameter: Tensor, data: Tensor) -> None:
+        if data is not parameter:
+            replace_data(parameter, data if data.is_meta else data.cpu())
+        if not data.is_meta:
+            self.pieces.pop(parameter, None)
 
     def number_of(self, tensor: Tensor) -> int | None:
         return self.numbers.get(tensor, _tags(tensor).get("number"))

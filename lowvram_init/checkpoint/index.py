@@ -43,6 +43,14 @@ def open_checkpoint(
     return tensors
 
 
+def refuse_quantized_components(repository: Repository) -> None:
+    """For a host that reads the configs before we do, and would trip over another tool's quantization."""
+    if "model_index.json" in repository.names():
+        for name in repository.read_json(repository.folder / "model_index.json"):
+            if name.isidentifier() and (path := repository.folder / name / "config.json").exists():
+                foreign.refuse_quantized_config(path, repository.read_json(path))
+
+
 def variants(names: Sequence[str]) -> set[str | None]:
     return {variant for _, variant in _sets(names)}
 

@@ -65,14 +65,14 @@ def build_deferred(
         if names is None:
             return _load_ordinarily(attempt, model, repository, subfolder, checkpoint, variant)
     else:
-        model = _diffusers_model(cls, repository, subfolder, dtype or _stored_dtype(checkpoint), overrides)
+        model = _diffusers_model(cls, repository, subfolder, dtype or stored_dtype(checkpoint), overrides)
         names = dict(checkpoint)
         model._fix_state_dict_keys_on_load(names)
     _route(attempt, model, names, folder)
     return model.eval()
 
 
-def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     floats = [tensor for tensor in checkpoint.values() if tensor.dtype in _FLOATS]
     return max(floats, key=lambda tensor: tensor.nbytes).dtype if floats else torch.bfloat16
 
@@ -101,7 +101,7 @@ def _transformers_model(
     else:
         config, overrides = cls.config_class.from_pretrained(readable, return_unused_kwargs=True, **overrides)
     config.name_or_path = repository.name
-    dtype = dtype or config.dtype or _stored_dtype(checkpoint)
+    dtype = dtype or config.dtype or stored_dtype(checkpoint)
     model = cls._from_config(config, dtype=dtype, **{k: v for k, v in overrides.items() if k != "name_or_path"})
     for pattern, wide in model._get_dtype_plan(dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():

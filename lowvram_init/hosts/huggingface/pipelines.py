@@ -111,3 +111,9 @@ def attend(pipeline: Any, loaded: Loaded) -> Any:
     pipeline.__class__ = type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
     weakref.finalize(pipeline, loaded.lift_cap).atexit = False
     return pipeline
+
+
+def generate(pipeline: Any, prompt: str, size: Request, steps: int, seed: int) -> Any:
+    wanted = {"prompt": prompt, "width": size.width, "height": size.height, "num_frames": size.frames}
+    taken = {key: value for key, value in wanted.items() if key in inspect.signature(pipeline.__call__).parameters}
+    return pipeline(num_inference_steps=steps, generator=torch.Generator().manual_seed(seed), **taken)[0]

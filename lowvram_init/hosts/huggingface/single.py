@@ -39,13 +39,14 @@ def mark_sensitive(model: Model) -> None:
             component.sensitive = set(component.module.get_submodule(stack).modules())
 
 
-def model_class(shelf: Shelf, subfolder: str) -> Any:
+def model_class(shelf: Shelf, subfolder: str, variant: str | None) -> Any:
     repository, path = shelf.repository, shelf.repository.folder / subfolder / "config.json"
     if not path.exists() and (index := path.with_name("model_index.json")).exists():
         parts = [name for name in repository.read_json(index) if (path.parent / name / "config.json").exists()]
         raise CheckpointError(
             f"{path.parent} is a whole pipeline. Use load_pipeline, or name a subfolder: {', '.join(parts)}."
         )
+    shelf.open(repository, subfolder, variant)  # bad files are refused before the slow imports
     config = repository.read_json(path)
     if "_class_name" in config:
         return find_class("diffusers", config["_class_name"], path)
@@ -57,9 +58,7 @@ def model_class(shelf: Shelf, subfolder: str) -> Any:
 
 def build(shelf: Shelf, options: Options, subfolder: str, dtype: object, variant: str | None) -> Model:
     wanted = parse_dtype(dtype)
-    if not (shelf.repository.folder / subfolder / "model_index.json").exists():
-        shelf.open(shelf.repository, subfolder, variant)  # bad files are refused before the slow imports
-    cls = model_class(shelf, subfolder)
+    cls = model_class(shelf, subfolder, variant)
 
     def parts(attempt: Attempt) -> Parts:
         with attempt.skeleton.building():

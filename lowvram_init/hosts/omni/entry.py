@@ -29,7 +29,7 @@ def wrap_resolver(module: ModuleType) -> None:
     def resolve_omni_config(*args: Any, **kwargs: Any) -> Any:
         given = kwargs.get("cli_overrides") or {}
         if given.get("load_format") == LOAD_FORMAT and given.get("quantization") is not None:
-            kwargs["cli_overrides"] = {**given, "quantization": _in_upstream_form(given["quantization"])}
+            kwargs["cli_overrides"] = {**given, "quantization": in_upstream_form(read_quantization(given["quantization"]))}
         resolution = stock(*args, **kwargs)
         for stage in getattr(resolution, "stage_configs", ()):
             own = (kwargs.get("stage_overrides") or {}).get(str(getattr(stage, "stage_id", 0)), {})
@@ -48,19 +48,26 @@ def _unless_auto(load_format: object) -> object:
     return None if load_format == "auto" else load_format
 
 
-def _in_upstream_form(value: Any) -> Any:
+def read_quantization(value: Any) -> Any:
+    """On a command line, the form with one method for each component is JSON."""
+    if not (isinstance(value, str) and value.lstrip().startswith("{")):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError as error:
+        raise OptionError(f"--quantization {value!r} is not valid JSON ({error}). Check its quotes.") from error
+
+
+def in_upstream_form(value: Any) -> Any:
     from lowvram_init.quant.torchao_engine import is_torchao_config
 
     def one(item: Any) -> Any:
         if is_torchao_config(item):
             return {"method": "torchao", "torchao_config": item}
-        return {"method": item} if isinstance(item, str) and item != "none" else None if item == "none" else item
+        if isinstance(item, str):
+            return None if item.lower() == "none" else {"method": item}
+        return item
 
-    if isinstance(value, str) and value.lstrip().startswith("{"):
-        try:
-            value = json.loads(value)
-        except ValueError as error:
-            raise OptionError(f"--quantization {value!r} is not valid JSON ({error}). Check its quotes.") from error
     if isinstance(value, Mapping) and not {"method", "quant_method"} & set(value):
         return {name: one(item) for name, item in value.items()}
     return value if isinstance(value, str) else one(value)
@@ -123,10 +130,13 @@ def _asks_for_lowvram(kwargs: Mapping[str, Any]) -> bool:
 
 def _readable(model: Any, kwargs: Mapping[str, Any]) -> Any:
     """Folders that lowvram takes and upstream's own readers do not: `~`, a cache entry, byte-order marks."""
+    from lowvram_init.checkpoint.index import refuse_quantized_components
     from lowvram_init.checkpoint.repository import Repository
 
     local = os.path.exists(os.path.expanduser(model)) or str(model).startswith(("/", ".", "~"))
     if not local or (os.path.isfile(model) and kwargs.get("model_class_name")):
         return model
-    folder = Repository(model, kwargs.get("revision")).readable_folder
+    repository = Repository(model, kwargs.get("revision"))
+    refuse_quantized_components(repository)
+    folder = repository.readable_folder
     return model if folder == Path(os.path.abspath(model)) else str(folder)

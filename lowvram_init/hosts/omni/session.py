@@ -3,13 +3,16 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from lowvram_init.checkpoint.index import refuse_quantized_components
 from lowvram_init.checkpoint.repository import Repository
-from lowvram_init.errors import CheckpointError, first_line
+from lowvram_init.errors import CheckpointError, UnsupportedError, first_line
 from lowvram_init.hosts.omni import entry, seams
+from lowvram_init.hosts.plugin import LOAD_FORMAT
 from lowvram_init.loading import Load
+from lowvram_init.room import Request
 
 
 def stay_local() -> None:
@@ -18,15 +21,20 @@ def stay_local() -> None:
         os.environ.setdefault(name, value)
 
 
+def import_worker() -> None:
+    stay_local()
+    seams.check()
+
+
 @contextlib.contextmanager
 def open_worker(repository: Repository, stock: bool = False, **config: Any) -> Iterator[Any]:
     """A worker that has not loaded its model yet. `config` is for `OmniDiffusionConfig`."""
-    stay_local()
-    seams.check()
+    import_worker()
     from vllm_omni.diffusion.data import OmniDiffusionConfig
     from vllm_omni.diffusion.worker.diffusion_worker import DiffusionWorker
 
-    repository.read_json(repository.folder / next((n for n in repository.names() if n.endswith("model_index.json")), "config.json"))
+    if not stock:
+        refuse_quantized_components(repository)
     runner = None if stock else entry.RUNNER
     model = repository.name if stock and repository.hub else str(repository.readable_folder)
     try:
@@ -47,11 +55,37 @@ def open_worker(repository: Repository, stock: bool = False, **config: Any) -> I
             worker.shutdown()
 
 
-def prepare(worker: Any, imagined: bool) -> Load:
+def prepare(worker: Any, imagined: bool) -> tuple[Any, Load]:
     from vllm.config import set_current_vllm_config
     from vllm_omni.diffusion.forward_context import set_forward_context
 
     context = set_forward_context(vllm_config=worker.vllm_config, omni_diffusion_config=worker.od_config)
     with context, set_current_vllm_config(worker.vllm_config):
-        load: Load = worker.model_runner.prepare(imagined=imagined)[1]
-    return load
+        pipeline, load = worker.model_runner.prepare(imagined=imagined)
+    return pipeline, load
+
+
+@contextlib.contextmanager
+def open_engine(repository: Repository, **config: Any) -> Iterator[tuple[Any, Callable[[str, Request, int, int], Any]]]:
+    """The whole engine, whose pre- and post-processing make images. Gives its runner, and a way to generate."""
+    import_worker()
+    from vllm_omni import Omni
+    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+    from lowvram_init.hosts.omni.runner import LowVramRunner
+
+    others = set(LowVramRunner.live)
+    omni = Omni(str(repository.readable_folder) if not repository.hub else repository.name, load_format=LOAD_FORMAT, **config)
+
+    def generate(prompt: str, size: Request, steps: int, seed: int) -> Any:
+        shape = {"width": size.width, "height": size.height, "num_frames": size.frames}
+        params = OmniDiffusionSamplingParams(num_inference_steps=steps, seed=seed, **shape)
+        return omni.generate(prompt, params, use_tqdm=False)[0].images
+
+    try:
+        runners = set(LowVramRunner.live) - others
+        if len(runners) != 1:
+            raise UnsupportedError(f"{repository.name} runs in several stages or processes, which verify cannot follow.")
+        yield runners.pop(), generate
+    finally:
+        omni.close()

@@ -85,7 +85,7 @@ class Watch:
         methods = sorted({type(layers[name].quant_method).__name__ for name in quantized})
         real = [parameter for parameter in self._model.parameters() if not parameter.is_meta]
         on_card, on_host = (sum(p.nbytes for p in real if p.is_cpu is side) for side in (False, True))
-        component = ComponentReport("model", quantized, len(layers) - len(quantized), methods, on_card, on_host, 0)
+        component = ComponentReport("model", dict.fromkeys(quantized), len(layers) - len(quantized), methods, on_card, on_host, 0)
         peak = devices.peak(devices.find_card() or devices.CPU)
         logger.info("%s", Report([component], peak, self._host_peak, seconds))
 

@@ -1,0 +1,1 @@
+"""Probes of memory, speed and image quality."""

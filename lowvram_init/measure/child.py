@@ -1,0 +1,79 @@
+"""The fresh process of `lowvram measure`."""
+
+import argparse
+import contextlib
+import json
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowvram_init import device as devices
+from lowvram_init import phases
+from lowvram_init.commands.target import Target
+from lowvram_init.errors import LowVramError, first_line
+from lowvram_init.hosts.omni import session
+from lowvram_init.loading import Loaded
+from lowvram_init.measure import baseline
+from lowvram_init.measure.probe import Probe
+from lowvram_init.quant.torchao_engine import plain_tensors
+
+Sizes = dict[str, dict[str, int]]
+
+
+def _reported(loaded: Loaded) -> Sizes:
+    keys = ("device_bytes", "host_bytes", "file_bytes")
+    components = loaded.report.components
+    return {c.name: {key: getattr(c, key) for key in keys} | {"quantized_layers": len(c.quantized)} for c in components}
+
+
+def _counted(modules: dict[str, nn.Module]) -> Sizes:
+    sizes = {}
+    for name, module in modules.items():
+        tensors = [inner for tensor in (*module.parameters(), *module.buffers()) for inner in plain_tensors(tensor)]
+        on_card, on_host = (sum(t.nbytes for t in tensors if t.is_cpu is side) for side in (False, True))
+        sizes[name] = {"device_bytes": on_card, "host_bytes": on_host, "file_bytes": 0}
+    return sizes
+
+
+def _load(target: Target, is_stock: bool, held: contextlib.ExitStack) -> tuple[Any, Sizes]:
+    if is_stock and target.device != devices.CPU:  # the same budget for both
+        total = devices.memory(target.device)[1]
+        devices.cap(target.device, min(target.options.vram or total, int(total * (target.utilization or 1))))
+    if target.uses_omni:
+        worker = held.enter_context(session.open_worker(target.repository, is_stock, **target.omni_config(is_stock)))
+        worker.load_model()
+        runner = worker.model_runner
+        return worker, _counted(dict(runner.pipeline.named_children())) if is_stock else _reported(runner.loaded)
+    if is_stock:
+        modules = baseline.load(target)
+        return modules, _counted(modules)
+    built, load = held.enter_context(target.prepared())
+    loaded = load.run()
+    return (built, loaded), _reported(loaded)
+
+
+def main(job_text: str) -> None:
+    job = json.loads(job_text)
+    with open(job["journal"], "a") as journal, contextlib.ExitStack() as held:
+        end: dict[str, Any] = {"event": "end", "outcome": "loaded", "error": None}
+        try:
+            target = Target(argparse.Namespace(**job["args"]))
+            device = target.device
+            if not target.uses_omni:
+                baseline.classes(target)  # imports are not the load's
+            end["device"] = devices.name(device)
+            probe = Probe(journal, device)
+            phases.listener.set(probe.phase)
+            with probe.sampling():
+                _kept, end["components"] = _load(target, job["stock"], held)
+        except torch.OutOfMemoryError:
+            end["outcome"] = "out of card memory"
+        except LowVramError as error:
+            end |= {"outcome": "failed", "error": str(error)}
+        except Exception as error:
+            if not job["stock"]:
+                raise
+            end |= {"outcome": "failed", "error": first_line(error)}  # the stock loader's failure is a result
+        journal.write(json.dumps(end) + "\n")
+        journal.flush()

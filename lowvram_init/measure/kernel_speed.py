@@ -1,0 +1,37 @@
+"""A kernel's speed against the unquantized matmul."""
+
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from lowvram_init import device as devices
+from lowvram_init.quant.check import LayerShape, sample_input, sample_layer
+from lowvram_init.quant.kernels import Kernel
+
+_SECONDS = 0.2
+
+
+def _seconds_per_call(call: Callable[[], object], device: torch.device) -> float:
+    call()  # warm up
+    calls = 1
+    while True:
+        devices.synchronize(device)
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        devices.synchronize(device)  # or this would time the launches alone
+        if (elapsed := time.perf_counter() - started) >= _SECONDS / 2:
+            return elapsed / calls
+        calls *= 2
+
+
+@torch.no_grad()
+def relative_speed(kernel: Kernel, shape: LayerShape, device: torch.device) -> float:
+    """Above 1 is faster. The input has as many tokens as the layer has inputs."""
+    codes, scales, bias = sample_layer(kernel.format, shape, device)
+    x = sample_input(kernel.format, shape, shape.in_features, device)
+    weight = kernel.format.dequantize(codes, scales, shape.dtype)
+    plain = _seconds_per_call(lambda: F.linear(x, weight, bias), device)
+    return plain / _seconds_per_call(lambda: kernel.run(x, codes, scales, bias), device)
