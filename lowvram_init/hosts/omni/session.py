@@ -10,6 +10,7 @@ from lowvram_init.checkpoint.index import refuse_quantized_components
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError, UnsupportedError, first_line
 from lowvram_init.hosts.omni import entry, seams
+from lowvram_init.hosts.omni.cardless import cpu_as_platform
 from lowvram_init.hosts.plugin import LOAD_FORMAT
 from lowvram_init.loading import Load
 from lowvram_init.room import Request
@@ -44,7 +45,7 @@ def open_worker(repository: Repository, stock: bool = False, **config: Any) -> I
         raise CheckpointError(
             f"vLLM-Omni cannot read {repository.folder} ({first_line(error)}). Try --backend diffusers."
         ) from error
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, cpu_as_platform():
         rendezvous = f"file://{folder}/store"  # a TCP store would listen on every interface
         worker = DiffusionWorker(0, 0, od_config, True, rendezvous, set_proc_title=False)
         try:
