@@ -20,17 +20,16 @@ class Budget:
 
 def find_budget(options: Options, device: torch.device, *, ranks: int = 1, imagined: bool = False) -> Budget:
     """`ranks` processes share the host. With `imagined`, `vram` may describe a card that is not here."""
-    limits = []
-    if options.vram is not None:
-        limits.append((options.vram, "the vram option"))
-    if device != devices.CPU and not (imagined and limits):
+    limits: list[tuple[int, str]] = []
+    total, held = options.vram if imagined else None, 0
+    if total is None and device != devices.CPU:
         free, total = devices.memory(device)
+        held = devices.allocated(device)  # the user's figures cover the whole process
         limits.append((free, "free memory"))
-    elif device == devices.CPU and not imagined:
-        limits.clear()
-    if options.gpu_memory_utilization is not None and limits:
-        total = options.vram if imagined and options.vram else total
-        limits.append((int(total * options.gpu_memory_utilization), "--gpu-memory-utilization"))
+    if total is not None and options.vram is not None:
+        limits.append((max(0, options.vram - held), "the vram option"))
+    if total is not None and options.gpu_memory_utilization is not None:
+        limits.append((max(0, int(total * options.gpu_memory_utilization) - held), "--gpu-memory-utilization"))
     card, card_source = min(limits, default=(None, ""))
     if options.ram is not None:
         return Budget(card, options.ram // ranks, card_source, "the ram option")

@@ -66,7 +66,7 @@ def as_text(plan: Plan) -> str:
         lines.append(f"Moved to the card in each denoising step: {mib(plan.step_bytes)}")
     if plan.tiled and plan.fits:
         lines.append(f"The VAE decodes {plan.request} in tiles, which changes pixels slightly.")
-    if any(place is Place.FILE and not item.exported for item, place in plan.places.items()):
+    if plan.fits and any(place is Place.FILE and not item.exported for item, place in plan.places.items()):
         lines.append("The host is short of memory, so unquantized weights are read from disk as they are needed.")
     if plan.fits and plan.smaller_than_usual:
         lines.append(f"It fits, but only up to about {plan.request}.")

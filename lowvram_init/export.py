@@ -102,7 +102,7 @@ def refuse_foreign_folder(out: Path) -> None:
 def write_export(model: Model, out: Path, device: torch.device, extra: Mapping[str, Any] | None = None) -> int:
     """Build the export beside `out`, then rename it into place. The caller holds the lock. Returns its size."""
     repository, formats = model.repository, formats_of(model)
-    staging, replaced = (out.with_name(f".{out.name}.lowvram-{state}") for state in ("partial", "replaced"))
+    staging, replaced = (out.with_name(f".{out.name}{end}") for end in (exported.STAGING, ".lowvram-replaced"))
     for leftover in (staging, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
     layouts = {}

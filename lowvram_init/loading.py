@@ -101,8 +101,6 @@ class Load:
         # `load()` shares the process with other models, so only a pipeline's budget is enforced.
         capped = card is not None and self.model.is_pipeline
         limit = (card or 0) + devices.allocated(device)
-        if self._budget.card_source != "free memory":
-            limit = card or 0  # the user's figure covers the whole process
         lift_cap = devices.cap(device, limit) if capped else lambda: None
         with self._undone_on_failure(lift_cap), torch.inference_mode(False), torch.no_grad():
             self._gather_files()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -116,11 +116,12 @@ class Stream:
                 if worker.ident is not None:
                     worker.join()
             torch.set_num_threads(threads_before)
+            chunks.close()  # or a traceback would keep every target alive through it
         if errors:
             raise errors[0]
         devices.synchronize(self._device)
 
-    def _chunks(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, int, int]]:
+    def _chunks(self, tasks: Sequence[Task]) -> Generator[tuple[Task, int, int], None, None]:
         for task in tasks:
             piece = task.piece
             step = max(1, self._chunk // max(1, piece.row_length))

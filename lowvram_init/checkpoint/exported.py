@@ -16,6 +16,7 @@ VERSION = 1
 MANIFEST = "lowvram.json"
 # Not the usual file and tensor names: other loaders must fail here, not take codes for weights.
 WEIGHTS = "lowvram.safetensors"
+STAGING = ".lowvram-partial"  # ends the name of the folder in which an export is built
 CODES, SCALES = "_{}_codes", "_scale"
 _FORMATS = ("int8", "fp8")
 _EXPORT_AGAIN = "Run `lowvram export` again."
@@ -35,8 +36,8 @@ def read_manifest(repository: Repository, root: Path) -> dict[str, Any]:
 def open_export(repository: Repository, folder: Path) -> dict[str, Stored]:
     """The tensors under their original names, each quantized one joined to its scales."""
     root = next((path for path in (folder, *folder.parents[:2]) if (path / MANIFEST).is_file()), None)
-    if root is None:
-        raise CheckpointError(f"{folder} is part of an unfinished export: there is no {MANIFEST}. {_EXPORT_AGAIN}")
+    if root is None or root.name.endswith(STAGING):
+        raise CheckpointError(f"{folder} is part of an unfinished export, or its {MANIFEST} is gone. {_EXPORT_AGAIN}")
     read_manifest(repository, root)
     stored = repository.read_header(folder / WEIGHTS)
     tensors = dict(stored)

@@ -1,0 +1,109 @@
+"""Every test runs with a 4,000 MiB software card, which `import torch` picks up from the rig."""
+
+import gc
+import os
+import sys
+from pathlib import Path
+
+RIG = Path(__file__).parent / "rig"
+sys.path[:0] = [str(RIG), str(Path(__file__).parent)]
+
+import server  # noqa: E402
+
+assert "torch" not in sys.modules, "the software card must be set up before torch is imported"
+os.environ.update(server.environment(card_mib=4000) | {"TQDM_MININTERVAL": "60"})
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def card():
+    return torch.device("softcard", 0)
+
+
+@pytest.fixture(autouse=True)
+def uncapped_card():
+    yield
+    torch.get_device_module().set_per_process_memory_fraction(1.0)
+
+
+@pytest.fixture
+def clean_card():
+    """The bytes that earlier tests have left on the card, with its peak reset."""
+    gc.collect()
+    torch.accelerator.reset_peak_memory_stats()
+    return torch.accelerator.memory_allocated()
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    import make_family
+
+    class Folders(dict):
+        def __missing__(self, name):
+            torch.manual_seed(0)
+            self[name] = tmp_path_factory.mktemp("family") / name
+            make_family.FAMILIES[name]().to(torch.bfloat16).save_pretrained(self[name])
+            return self[name]
+
+    return Folders()
+
+
+@pytest.fixture(scope="session")
+def flux(families):
+    return families["flux"]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return server.make_pipeline(tmp_path_factory.mktemp("qwen") / "tiny", "tiny", "--blocks", "6")
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    return server.make_pipeline(tmp_path_factory.mktemp("qwen") / "small", "small")
+
+
+@pytest.fixture(scope="session")
+def full(tmp_path_factory):
+    return server.make_pipeline(tmp_path_factory.mktemp("qwen") / "full", "full", "--hollow")
+
+
+@pytest.fixture
+def lm(tmp_path):
+    import checkpoints
+
+    return checkpoints.write_lm(tmp_path / "lm")
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Each read of weights, as (tensor, first byte in the file, length)."""
+    from lowvram_init.checkpoint.reader import Reader
+
+    seen, stock = [], Reader.read_into
+
+    def read_into(self, buffer, tensor, start=0):
+        seen.append((tensor, tensor.offset + start, len(buffer)))
+        stock(self, buffer, tensor, start)
+
+    monkeypatch.setattr(Reader, "read_into", read_into)
+    return seen
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `lowvram` in this process, and gives its status, stdout and stderr."""
+    from lowvram_init.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

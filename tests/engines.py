@@ -1,0 +1,92 @@
+"""Make images with the real vLLM-Omni engine, in the test's own process, or with a diffusers pipeline."""
+
+import contextlib
+import functools
+import gc
+from unittest import mock
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lowvram_init.measure.images import first_picture
+
+
+class Engine:
+    def __init__(self, omni, runner):
+        self.omni, self.runner = omni, runner
+
+    def paint(self, size=128, steps=2, references=0, **params):
+        from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+        prompt = {"prompt": "a red fox in snow"}
+        if references:
+            picture = Image.effect_mandelbrot((size, size), (-2, -1.5, 1, 1.5), 50).convert("RGB")
+            prompt["multi_modal_data"] = {"image": picture}
+        params = {"seed": 2301, "height": size, "width": size, "num_inference_steps": steps} | params
+        return first_picture(self.omni.generate(prompt, OmniDiffusionSamplingParams(**params), use_tqdm=False)[0].images)
+
+    @property
+    def quantized(self):
+        return {c.name: c.quantized for c in self.runner.loaded.report.components}
+
+    @property
+    def residency(self):
+        return self.runner.loaded.steward.residency
+
+
+def tiny_z_image():
+    """vLLM-Omni ignores this DiT's config, and always builds the 6B model."""
+    from vllm_omni.diffusion.models.z_image import pipeline_z_image as module
+
+    sizes = {"dim": 384, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 3, "n_kv_heads": 3, "cap_feat_dim": 64}
+    return mock.patch.object(module, "ZImageTransformer2DModel", functools.partial(module.ZImageTransformer2DModel, **sizes))
+
+
+@contextlib.contextmanager
+def engine(model, stock=False, warm_up=False, lowvram=None, **config):
+    """The warm-up request is left out unless asked for: it is 512x512, and most of a test's time on a CPU."""
+    from vllm_omni import Omni
+    from vllm_omni.diffusion.diffusion_engine import DiffusionEngine
+
+    from lowvram_init.hosts.omni.runner import LowVramRunner
+
+    config = {"enforce_eager": True} | ({} if stock else {"load_format": "lowvram"}) | config
+    config |= {"additional_config": {"lowvram": lowvram}} if lowvram else {}
+    gc.collect()
+    others = set(LowVramRunner.live)
+    with contextlib.ExitStack() as patches:
+        if not warm_up:
+            patches.enter_context(mock.patch.object(DiffusionEngine, "_dummy_run", lambda self: None))
+        patches.enter_context(tiny_z_image())
+        omni = Omni(str(model), **config)
+    running = Engine(omni, next(iter(set(LowVramRunner.live) - others), None))
+    del others
+    try:
+        yield running
+    finally:
+        omni.close()
+        running.omni = running.runner = None
+
+
+def stream_everything(residency):
+    """Send every block off the card, for good."""
+    residency.give_way(1 << 60)
+    residency.come_back = lambda: None
+    assert all(parcel.away for parcel in residency.parcels)
+
+
+def pixels(image):
+    return np.asarray(image, dtype=np.float64)
+
+
+def causes(error):
+    """The messages of an error and of all that led to it: the engine wraps ours."""
+    return "" if error is None else f"{error}\n{causes(error.__cause__ or error.__context__)}"
+
+
+def paint_pipeline(pipeline, size=64, **arguments):
+    """The image bytes of a diffusers pipeline."""
+    pipeline.set_progress_bar_config(disable=True)
+    arguments = {"generator": torch.Generator().manual_seed(0), "max_sequence_length": 16} | arguments
+    return pipeline("a fox", height=size, width=size, num_inference_steps=2, **arguments).images[0].tobytes()

@@ -1,0 +1,121 @@
+"""Hub ids, against a Hub that lives in the HTTP client's transport."""
+
+import hashlib
+import json
+import re
+import time
+
+import httpx
+import huggingface_hub
+import pytest
+import torch
+from checkpoints import logits, stock_lm
+from huggingface_hub.utils import _http
+
+from lowvram_init import CheckpointError, load
+
+COMMIT = "c" * 40
+
+
+class CutOff(httpx.SyncByteStream):
+    def __iter__(self):
+        raise httpx.RemoteProtocolError("peer closed connection without sending complete message body")
+
+
+class Hub:
+    def __init__(self, folder):
+        self.folder, self.fault, self.weight_bytes = folder, None, 0
+
+    def __call__(self, request):
+        path = request.url.path
+        if self.fault == "down":
+            raise httpx.ConnectError("connection refused")
+        if "org/model" not in path:
+            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+        if "nope" in path:
+            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        files = {str(p.relative_to(self.folder)): p for p in self.folder.rglob("*") if p.is_file()}
+        if "/tree/" in path:
+            entries = [{"type": "file", "path": name, "size": p.stat().st_size, "oid": "0"} for name, p in files.items()]
+            return httpx.Response(200, json=entries)
+        if path.startswith("/api/"):
+            return httpx.Response(200, json={"id": "org/model", "sha": COMMIT, "siblings": []})
+        if self.fault == "gated":
+            return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
+        return self.send(request, files[path.split("/", 5)[5]])
+
+    def send(self, request, path):
+        data, status = path.read_bytes(), 200
+        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest(), "Content-Length": str(len(data))}
+        if request.method == "HEAD":
+            return httpx.Response(200, headers=headers)
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", "")):
+            data, status = data[int(span[1]) : int(span[2]) + 1], 206
+        elif self.fault == "cut" and path.suffix == ".safetensors":
+            return httpx.Response(200, headers=headers, stream=CutOff())
+        self.weight_bytes += len(data) * (path.suffix == ".safetensors")
+        return httpx.Response(status, headers=headers | {"Content-Length": str(len(data))}, content=data)
+
+
+@pytest.fixture
+def hub(lm, tmp_path, monkeypatch):
+    hub = Hub(lm)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client's waits between retries
+    hooks = {"request": [_http.hf_request_event_hook]}
+    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(hub), event_hooks=hooks))
+    yield hub
+    huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+def test_a_hub_id_loads_and_then_loads_offline(hub, monkeypatch):
+    expected = logits(stock_lm(hub.folder))
+    assert torch.equal(logits(load("org/model", device="cpu")), expected)
+    hub.fault = "down"
+    assert torch.equal(logits(load("org/model", device="cpu")), expected)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(logits(load("org/model", device="cpu")), expected)
+
+
+@pytest.mark.parametrize("backend", ["diffusers", pytest.param("omni", marks=pytest.mark.slow)])
+def test_plan_downloads_headers_only(backend, hub, families, cli):
+    hub.folder = families["klein"]  # its VAE stores buffers, which a real load reads early
+    remote, local = (cli("plan", m, "-q", "int8", "--json", "--backend", backend) for m in ("org/model", hub.folder))
+    assert json.loads(remote[1])["components"] == json.loads(local[1])["components"]
+    assert 0 < hub.weight_bytes < sum(path.stat().st_size for path in hub.folder.rglob("*.safetensors")) / 50
+
+
+@pytest.mark.slow
+def test_the_server_takes_a_hub_id(hub, flux):
+    from engines import engine
+
+    hub.folder = flux
+    with engine(flux, quantization="int8") as local:
+        expected = local.paint().tobytes()
+    with engine("org/model", quantization="int8") as remote:
+        assert remote.paint().tobytes() == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "fault", "message"),
+    [
+        ("org/other", None, None, "'org/other' is neither a folder nor a model on the Hub"),
+        ("a/b/c", None, None, "neither a folder nor a Hub id"),
+        ("org/model", "nope", None, "has no revision 'nope'"),
+        ("org/model", None, "gated", "is gated.*hf auth login"),
+        ("org/model", None, "down", "Could not fetch its configs.*Check the connection"),
+        ("org/model", None, "cut", r"Could not fetch model\.safetensors.*run again"),
+    ],
+)
+def test_a_hub_failure_is_explained_and_the_next_load_works(model, revision, fault, message, hub):
+    hub.fault = fault
+    with pytest.raises(CheckpointError, match=message):
+        load(model, revision=revision)
+    hub.fault = None
+    assert torch.equal(logits(load("org/model", device="cpu")), logits(stock_lm(hub.folder)))
+
+
+def test_offline_with_an_empty_cache_says_so(hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE is set"):
+        load("org/model")

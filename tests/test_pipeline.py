@@ -1,0 +1,184 @@
+"""`lowvram_init.load_pipeline`: placement, and weights that give way."""
+
+import gc
+import shutil
+
+import diffusers
+import pytest
+import torch
+from checkpoints import TOKENS, edit_json, relative_error, with_marks
+from engines import paint_pipeline as paint
+from engines import stream_everything
+from torchao.quantization import Int8WeightOnlyConfig
+
+from lowvram_init import BudgetError, CheckpointError, load_pipeline
+from lowvram_init import device as devices
+from lowvram_init.plan import Place
+from lowvram_init.room import Footprint
+from lowvram_init.sizes import MIB
+
+
+def hooked(pipeline):
+    modules = [m for part in pipeline.components.values() if isinstance(part, torch.nn.Module) for m in part.modules()]
+    return [module for module in modules if module._forward_pre_hooks or "forward" in vars(module)]
+
+
+def residency(pipeline):
+    return pipeline._lowvram.steward.residency
+
+
+@pytest.fixture(scope="module")
+def deep(flux, tmp_path_factory):
+    """FLUX with 10 blocks of 6.5 MiB in bfloat16, so that weights outweigh a small request."""
+    folder = shutil.copytree(flux, tmp_path_factory.mktemp("deep") / "flux")
+    torch.manual_seed(0)
+    config = diffusers.FluxTransformer2DModel.load_config(flux / "transformer")
+    dit = diffusers.FluxTransformer2DModel.from_config(config, num_layers=1, num_single_layers=12, num_attention_heads=4)
+    dit.bfloat16().save_pretrained(folder / "transformer")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def roomy_image(deep):
+    return paint(load_pipeline(deep, quantization="int8"))
+
+
+def tight(deep, clean_card, spare_mib=64, **arguments):
+    return load_pipeline(deep, quantization="int8", vram=clean_card + spare_mib * MIB, size="64x64", **arguments)
+
+
+@pytest.mark.parametrize("family", ["flux", "sd3", "z-image", "qwen-image"])
+def test_with_no_quantization_it_equals_diffusers_and_has_no_hooks(family, families, card):
+    stock = diffusers.DiffusionPipeline.from_pretrained(families[family], dtype=torch.bfloat16).to(card)
+    pipeline = load_pipeline(families[family])
+    assert isinstance(pipeline, type(stock))
+    assert not hooked(pipeline)
+    expected = paint(stock, max_sequence_length=48)
+    assert paint(pipeline, max_sequence_length=48) == expected
+    stream_everything(residency(pipeline))
+    assert paint(pipeline, max_sequence_length=48) == expected
+
+
+def test_a_partly_resident_pipeline_gives_the_same_image_inside_its_budget(deep, roomy_image, clean_card):
+    pipeline = tight(deep, clean_card)
+    plan = pipeline._lowvram.plan
+    away = [parcel for parcel in residency(pipeline).parcels if parcel.away and parcel.name.startswith("transformer")]
+    assert 0 < len(away) < 13
+    assert all(parcel.pinned for parcel in away)
+    assert abs(torch.accelerator.memory_allocated() - clean_card - plan.device_bytes) < 0.02 * plan.device_bytes
+    assert paint(pipeline) == roomy_image
+    assert torch.accelerator.max_memory_allocated() - clean_card <= 64 * MIB
+    moved = sum(count for name, count in residency(pipeline).conveyor.moved.items() if name.startswith("transformer"))
+    assert 2 * plan.step_bytes <= moved <= 2 * plan.step_bytes + 1.01 * max(parcel.nbytes for parcel in away)
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(64 * MIB, dtype=torch.uint8, device="softcard")
+    del pipeline, away
+    gc.collect()
+    torch.empty(64 * MIB, dtype=torch.uint8, device="softcard")  # the cap goes with the pipeline
+
+
+@pytest.mark.parametrize("estimate", ["sound", "far too low"])
+def test_a_larger_request_evicts_and_the_blocks_come_back(estimate, deep, clean_card, monkeypatch, caplog):
+    expected = paint(load_pipeline(deep, quantization="int8"), 384)
+    gc.collect()
+    pipeline = tight(deep, clean_card, 96)
+    paint(pipeline)  # the scheduler keeps its timesteps on the card from now on
+    if estimate == "far too low":
+        monkeypatch.setattr(Footprint, "room", lambda self, request, tiled: 0)
+    before, hooks = torch.accelerator.memory_allocated(), len(hooked(pipeline))
+    for attempt in range(2):
+        caplog.clear()
+        assert paint(pipeline, 384) == expected
+        assert (torch.accelerator.memory_allocated(), len(hooked(pipeline))) == (before, hooks)
+        assert ("Trying again" in caplog.text) == (estimate == "far too low" and attempt == 0)  # the second time, it knows
+    assert sum(residency(pipeline).conveyor.moved.values()) > 0
+
+
+def test_a_request_that_cannot_fit_is_refused_and_the_next_is_served(deep, roomy_image, clean_card):
+    pipeline = tight(deep, clean_card)
+    for size in (4096, 1024):  # refused by the estimate, and after running out
+        with pytest.raises(BudgetError, match=rf"{size}x{size} does not fit.*smaller size"):
+            paint(pipeline, size)
+    assert paint(pipeline) == roomy_image
+
+
+def test_pinning_that_fails_part_way_changes_nothing(deep, roomy_image, clean_card, monkeypatch, caplog):
+    left, stock = [45 * MIB], devices.pinned_bytes
+
+    def capped(size):
+        left[0] -= size
+        return stock(size) if left[0] > 0 else None
+
+    monkeypatch.setattr(devices, "pinned_bytes", capped)
+    pipeline = tight(deep, clean_card, 48)
+    assert {parcel.pinned for parcel in residency(pipeline).parcels if parcel.away} == {True, False}
+    assert "pins no more than" in caplog.text
+    assert paint(pipeline) == roomy_image
+
+
+def test_a_short_host_streams_unquantized_weights_from_their_files(deep, clean_card):
+    expected = paint(load_pipeline(deep))
+    gc.collect()
+    pipeline = load_pipeline(deep, vram=clean_card + 64 * MIB, ram="10MiB", size="64x64")
+    assert pipeline._lowvram.plan.bytes_in(Place.FILE) > 50 * MIB
+    assert paint(pipeline) == expected
+
+
+def test_a_budget_that_cannot_work_is_refused_unread(deep, reads):
+    with pytest.raises(BudgetError, match=r"needs \d+ MiB.*there are 10 MiB.*raise the vram option"):
+        load_pipeline(deep, quantization="int8", vram="10MiB")
+    with pytest.raises(BudgetError, match=r"does not fit the host.*cache_dir"):
+        load_pipeline(deep, quantization="int8", vram="48MiB", ram="2MiB", size="64x64")
+    assert not reads
+
+
+def test_a_streamed_model_still_saves_its_weights(deep, clean_card):
+    expected = {name: t.cpu() for name, t in load_pipeline(deep, quantization="int8").transformer.state_dict().items()}
+    gc.collect()
+    state = tight(deep, clean_card).transformer.state_dict()
+    assert [name for name in expected if not torch.equal(state[name].cpu(), expected[name])] == []
+
+
+def test_torchao_layers_stream_too(deep, clean_card):
+    config = Int8WeightOnlyConfig(set_inductor_config=False)
+    expected = paint(load_pipeline(deep, quantization=config))
+    gc.collect()
+    pipeline = load_pipeline(deep, quantization=config, vram=clean_card + 64 * MIB, size="64x64")
+    assert pipeline._lowvram.plan.step_bytes > 0
+    assert paint(pipeline) == expected
+
+
+def test_lm_head_costs_nothing_until_its_logits_are_read(families, card, reads):
+    encoder = load_pipeline(families["qwen-image"]).text_encoder
+    stock = type(encoder).from_pretrained(families["qwen-image"] / "text_encoder").to(card)
+    output = encoder(input_ids=TOKENS.to(card))
+    assert "lm_head.weight" not in {tensor.name for tensor, _, _ in reads} | set(encoder.state_dict())
+    assert relative_error(output.logits[:, -1], stock(input_ids=TOKENS.to(card)).logits[:, -1]) == 0
+    generated = [model.generate(TOKENS.to(card), max_new_tokens=3, do_sample=False) for model in (encoder, stock)]
+    assert torch.equal(*generated)
+
+
+def test_phases_and_transfers_are_profiler_ranges(deep, clean_card):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        pipeline = tight(deep, clean_card)
+        residency(pipeline).conveyor.prefetch(next(p for p in reversed(residency(pipeline).parcels) if p.away))
+    names = {event.name() for event in profile.profiler.kineto_results.events()}
+    assert {f"lowvram.{name}" for name in ("build", "plan", "check", "load.transformer", "place")} <= names
+    assert any(name.startswith("lowvram.transfer.transformer.") for name in names)
+
+
+def test_byte_order_marks_and_a_variant_for_some_components(flux, tmp_path):
+    folder = shutil.copytree(flux, tmp_path / "flux")
+    (folder / "text_encoder/model.safetensors").rename(folder / "text_encoder/model.fp16.safetensors")
+    (folder / "text_encoder/model.safetensors").write_bytes(b"must not be opened")
+    for part in (folder, *filter(lambda path: path.is_dir(), folder.iterdir())):
+        with_marks(part)
+    assert paint(load_pipeline(folder, variant="fp16")) == paint(load_pipeline(flux))
+
+
+def test_a_models_own_code_is_never_run(flux, tmp_path):
+    folder = shutil.copytree(flux, tmp_path / "flux")
+    (folder / "transformer/mine.py").write_text("raise SystemExit('it ran')")
+    edit_json(folder / "model_index.json", transformer=["mine", "Mine"])
+    with pytest.raises(CheckpointError, match="own code"):
+        load_pipeline(folder)
