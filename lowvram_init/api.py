@@ -36,7 +36,9 @@ def load(
     if there is one, and `dtype` to the checkpoint's own. `docs/options.md` describes the rest.
     """
     started = time.perf_counter()
-    options = Options.parse({"ignore": ignore, "unused": unused, "kernel": kernel, "cache_dir": cache_dir}, quantization)
+    options = Options.parse(
+        {"ignore": ignore, "unused": unused, "kernel": kernel, "cache_dir": cache_dir}, quantization
+    )
     setting = Setting(devices.resolve(device), Mode.WHOLE)
     built = single.build(Shelf(Repository(model, revision)), options, subfolder or "", dtype, variant)
     Load(built, options, setting, started).run()

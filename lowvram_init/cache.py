@@ -23,7 +23,9 @@ from lowvram_init.selection import is_export
 def can_hold(model: Model) -> bool:
     """Whether there is anything to cache. Raises where there is, but the format cannot hold it."""
     if any(isinstance(weight.scheme, TorchaoScheme) for weight in model.weights()):
-        raise UnsupportedError("An export or cache_dir holds fp8 and int8 only, not a torchao format. Use one of those.")
+        raise UnsupportedError(
+            "An export or cache_dir holds fp8 and int8 only, not a torchao format. Use one of those."
+        )
     if any(weight.addend for weight in model.weights()):
         raise UnsupportedError("An export or cache_dir cannot hold a distilled LoRA. Leave one of the two out.")
     return any(weight.scheme for weight in model.weights()) and not is_export(model)

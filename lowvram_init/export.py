@@ -38,7 +38,9 @@ _FUSIONS = (
 def formats_of(model: Model) -> dict[Path, dict[str, str]]:
     """The format of each tensor to quantize, by its checkpoint's folder and its name."""
     folders = {tensor: folder for folder, tensors in model.checkpoints.items() for tensor in tensors.values()}
-    formats: dict[Path, dict[str, str]] = {f: {} for f in model.checkpoints if f.is_relative_to(model.repository.folder)}
+    formats: dict[Path, dict[str, str]] = {
+        f: {} for f in model.checkpoints if f.is_relative_to(model.repository.folder)
+    }
     for weight in model.weights():
         for source in weight.sources:
             if isinstance(weight.scheme, Format) and folders[source] in formats:
@@ -47,7 +49,9 @@ def formats_of(model: Model) -> dict[Path, dict[str, str]]:
 
 
 def _in_fusion_order(model: Model, tensors: Mapping[str, Stored]) -> list[Stored]:
-    groups = {source.name: w.sources for w in model.weights() for source in w.sources if tensors.get(source.name) is source}
+    groups = {
+        source.name: w.sources for w in model.weights() for source in w.sources if tensors.get(source.name) is source
+    }
     ordered: dict[str, Stored] = {}
     for name in (*groups, *tensors):
         group = groups.get(name, [tensors[name]])
@@ -139,7 +143,12 @@ def write_export(model: Model, out: Path, device: torch.device, extra: Mapping[s
 
 
 def _write_weights(
-    path: Path, header: bytes, placed: Mapping[str, Stored], sources: Mapping[str, Stored], stream: Stream, checked: set[Stored]
+    path: Path,
+    header: bytes,
+    placed: Mapping[str, Stored],
+    sources: Mapping[str, Stored],
+    stream: Stream,
+    checked: set[Stored],
 ) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     widest = max(as_rows(tensor.shape)[1] * tensor.dtype.itemsize for tensor in placed.values())
@@ -164,13 +173,18 @@ def _write_weights(
                 file.write(memory_of(values))
 
 
-def _write_manifest(model: Model, staging: Path, formats: Mapping[Path, Mapping[str, str]], extra: Mapping[str, Any]) -> None:
+def _write_manifest(
+    model: Model, staging: Path, formats: Mapping[Path, Mapping[str, str]], extra: Mapping[str, Any]
+) -> None:
     """Last, and only once all else is on the disk: a folder without it does not load."""
     repository, files = model.repository, {}
     for path in sorted(path for path in staging.rglob("*") if path.is_file()):
         with path.open("rb") as file:
             os.fsync(file.fileno())
-        files[path.relative_to(staging).as_posix()] = {"bytes": path.stat().st_size, "mtime_ns": path.stat().st_mtime_ns}
+        files[path.relative_to(staging).as_posix()] = {
+            "bytes": path.stat().st_size,
+            "mtime_ns": path.stat().st_mtime_ns,
+        }
     manifest = {
         "format_version": exported.VERSION,
         "written_by": f"lowvram-init {version('lowvram-init')}",

@@ -48,7 +48,9 @@ def find_footprint(model: Model) -> Footprint:
         dit_token=max((8 * stacks[c].width + 4 * stacks[c].widest for c in dits), default=0),
         cached_token=max((2 * stacks[c].width * stacks[c].depth for c in dits if _caches_prefix(c.module)), default=0),
         # Pipelines ask for the hidden states of every layer.
-        encoder_token=max(((8 + stacks[c].depth) * stacks[c].width + 4 * stacks[c].widest for c in encoders), default=0),
+        encoder_token=max(
+            ((8 + stacks[c].depth) * stacks[c].width + 4 * stacks[c].widest for c in encoders), default=0
+        ),
         widened_layer=max((weight.tensor.nbytes for weight in model.weights() if weight.scheme), default=0),
         decoder_pixel=max((_decoder_pixel(c.module) for c in vaes), default=0),
         can_tile=any(hasattr(c.module, "use_tiling") for c in vaes),

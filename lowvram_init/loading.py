@@ -85,14 +85,18 @@ class Load:
         exported = as_if_exported or is_export(self.model)
         self._items = {unit: self._item(unit, exported, as_if_exported) for unit in self._units}
         items, setting = list(self._items.values()), self.setting
-        self.plan = make_plan(items, self._budget, setting.mode, self._footprint, self.options.size, setting.always_tiled)
+        self.plan = make_plan(
+            items, self._budget, setting.mode, self._footprint, self.options.size, setting.always_tiled
+        )
 
     def _item(self, unit: Unit, exported: bool, as_if_exported: bool) -> Item:
         sizes = {weight: final_bytes(weight, self.setting.device) for weight in unit.weights}
         mappable = sum(size for w, size in sizes.items() if stored_whole(w) or (as_if_exported and w.scheme))
         main = max(sizes, key=lambda weight: (weight.scheme is not None, sizes[weight]), default=None)
         format = "-" if main is None else main.scheme.name if main.scheme else str(main.tensor.dtype).split(".")[1]
-        return Item(unit.component.name, unit.component.role, unit.kind, sum(sizes.values()), mappable, exported, format)
+        return Item(
+            unit.component.name, unit.component.role, unit.kind, sum(sizes.values()), mappable, exported, format
+        )
 
     def run(self) -> Loaded:
         if not self.plan.fits:
@@ -104,7 +108,9 @@ class Load:
         lift_cap = devices.cap(device, limit) if capped else lambda: None
         with self._undone_on_failure(lift_cap), torch.inference_mode(False), torch.no_grad():
             self._gather_files()
-            logger.log(logging.INFO if self.model.is_pipeline else logging.DEBUG, "Plan:\n%s", explain.as_text(self.plan))
+            logger.log(
+                logging.INFO if self.model.is_pipeline else logging.DEBUG, "Plan:\n%s", explain.as_text(self.plan)
+            )
             with phase("check"):
                 kernels = self._choose_kernels()
             report, steward = self._load(kernels, limit)

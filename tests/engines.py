@@ -24,7 +24,9 @@ class Engine:
             picture = Image.effect_mandelbrot((size, size), (-2, -1.5, 1, 1.5), 50).convert("RGB")
             prompt["multi_modal_data"] = {"image": picture}
         params = {"seed": 2301, "height": size, "width": size, "num_inference_steps": steps} | params
-        return first_picture(self.omni.generate(prompt, OmniDiffusionSamplingParams(**params), use_tqdm=False)[0].images)
+        return first_picture(
+            self.omni.generate(prompt, OmniDiffusionSamplingParams(**params), use_tqdm=False)[0].images
+        )
 
     @property
     def quantized(self):
@@ -40,7 +42,9 @@ def tiny_z_image():
     from vllm_omni.diffusion.models.z_image import pipeline_z_image as module
 
     sizes = {"dim": 384, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 3, "n_kv_heads": 3, "cap_feat_dim": 64}
-    return mock.patch.object(module, "ZImageTransformer2DModel", functools.partial(module.ZImageTransformer2DModel, **sizes))
+    return mock.patch.object(
+        module, "ZImageTransformer2DModel", functools.partial(module.ZImageTransformer2DModel, **sizes)
+    )
 
 
 @contextlib.contextmanager

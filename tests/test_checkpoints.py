@@ -248,7 +248,24 @@ def test_a_non_finite_value_is_named(value, quantization, device, lm):
         load(lm, quantization=quantization, device=device)
 
 
-JUNK = [None, True, -1, 0, 1.5, 2**70, "", "F32", "../x", "a\x00.safetensors", "\ud800", [], [0], [-1, 2], [2**63, 0], {}]
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    1.5,
+    2**70,
+    "",
+    "F32",
+    "../x",
+    "a\x00.safetensors",
+    "\ud800",
+    [],
+    [0],
+    [-1, 2],
+    [2**63, 0],
+    {},
+]
 
 
 def mutate(value, rng):
@@ -280,7 +297,8 @@ def test_a_fuzzed_header_is_refused_or_read_as_safetensors_reads_it(lm):
         join_file(path, now, body)
         with safe_open(path, "pt") as oracle:
             assert {name: list(t.shape) for name, t in tensors.items()} == {
-                name: oracle.get_slice(name).get_shape() for name in oracle.keys()  # noqa: SIM118
+                name: oracle.get_slice(name).get_shape()
+                for name in oracle.keys()  # noqa: SIM118
             }
     assert 300 < refused < 600
 

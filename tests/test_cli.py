@@ -24,17 +24,33 @@ QUICK = ("--size", "128x128", "--steps", "2", "--json")
 
 def test_plan_prints_a_command_that_quotes_the_users_text(flux, tmp_path, cli, reads):
     folder = shutil.copytree(flux, tmp_path / "it's $(mine)")
-    status, out, _ = cli("plan", folder, "-q", "int8", "--vram", "8 GiB", "--ignore", "*proj_mlp*", "--backend", "diffusers")
+    status, out, _ = cli(
+        "plan", folder, "-q", "int8", "--vram", "8 GiB", "--ignore", "*proj_mlp*", "--backend", "diffusers"
+    )
     words = shlex.split(out.splitlines()[-1])
     assert (status, reads) == (0, [])
-    assert words[:-1] == ["vllm", "serve", str(folder), "--omni", "--load-format", "lowvram", "--quantization", "int8", "--additional-config"]
+    assert words[:-1] == [
+        "vllm",
+        "serve",
+        str(folder),
+        "--omni",
+        "--load-format",
+        "lowvram",
+        "--quantization",
+        "int8",
+        "--additional-config",
+    ]
     assert json.loads(words[-1]) == {"lowvram": {"vram": "8 GiB", "ignore": ["*proj_mlp*"]}}
     assert "(estimate)" in out
 
 
 @pytest.mark.parametrize("command", ["plan", "measure", "verify"])
 def test_bad_input_gives_one_message_and_status_2(command, tmp_path, cli):
-    assert cli(command, tmp_path / "gone") == (2, "", f"lowvram: There is no folder '{tmp_path}/gone'. Check the path.\n")
+    assert cli(command, tmp_path / "gone") == (
+        2,
+        "",
+        f"lowvram: There is no folder '{tmp_path}/gone'. Check the path.\n",
+    )
 
 
 @pytest.mark.slow
@@ -124,7 +140,13 @@ def test_doctor_reports_the_machine_and_a_plugin_that_is_shut_out(cli, monkeypat
     status, out, _ = cli("doctor")
     words = " ".join(out.split())
     assert status == 0
-    for part in (torch.__version__.partition("+")[0], "plugin registered", "seams hold", "int8 torch passes", "fp8 cutlass does not exist"):
+    for part in (
+        torch.__version__.partition("+")[0],
+        "plugin registered",
+        "seams hold",
+        "int8 torch passes",
+        "fp8 cutlass does not exist",
+    ):
         assert part in words
     monkeypatch.setenv("VLLM_PLUGINS", "softcard")
     status, out, _ = cli("doctor")

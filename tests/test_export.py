@@ -94,7 +94,10 @@ def test_options_that_contradict_an_export_are_refused(exported, tmp_path, cli):
         (lambda out: edit_json(out / "lowvram.json", format_version=2), "format version 2. Upgrade"),
         (lambda out: (out / "lowvram.json").unlink(), "unfinished export"),
         (lambda out: os.truncate(out / "lowvram.safetensors", 20000), "cut off"),
-        (lambda out: edit_tensors(out / "lowvram.safetensors", lambda t: t.pop(K_PROJ + "_scale")), "no matching scales"),
+        (
+            lambda out: edit_tensors(out / "lowvram.safetensors", lambda t: t.pop(K_PROJ + "_scale")),
+            "no matching scales",
+        ),
     ],
 )
 def test_a_damaged_export_is_refused(spoil, message, exported):
@@ -108,7 +111,11 @@ def test_only_an_untouched_export_is_replaced(lm, exported, tmp_path, cli):
     assert json.loads((exported / "lowvram.json").read_text())["quantization"] == {".": "fp8"}
     (exported / "notes.txt").write_text("mine")
     before = snapshot(tmp_path)
-    for out, message in ((exported, "'notes.txt'"), (exported / "notes.txt", "no export wrote"), (lm / "sub", "own folder")):
+    for out, message in (
+        (exported, "'notes.txt'"),
+        (exported / "notes.txt", "no export wrote"),
+        (lm / "sub", "own folder"),
+    ):
         status, _, error = cli("export", lm, out, "-q", "int8")
         assert (status, message in error) == (2, True)
     assert snapshot(tmp_path) == before

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from engines import engine, stream_everything, tiny_z_image
 
-from lowvram_init.commands.target import Target
 from lowvram_init.cli import make_parser
+from lowvram_init.commands.target import Target
 from lowvram_init.measure.images import psnr
 
 pytestmark = pytest.mark.slow
@@ -20,7 +20,9 @@ def quantized_checkpoint_names(model, backend):
     """Block numbers become `*`, with a count, so that the pinned list stays readable."""
     target = Target(make_parser().parse_args(["plan", str(model), "-q", "int8", "--backend", backend]))
     with target.prepared(imagined=True) as (_, load):
-        names = [f"{c.name}.{n}" for c in load.model.components for w in c.weights if w.scheme for n in w.checkpoint_names]
+        names = [
+            f"{c.name}.{n}" for c in load.model.components for w in c.weights if w.scheme for n in w.checkpoint_names
+        ]
     patterns = [re.sub(r"\.\d+\.", ".*.", name, count=1).removesuffix(".weight") for name in names]
     return {pattern: patterns.count(pattern) for pattern in sorted(set(patterns))}
 

@@ -36,7 +36,9 @@ class Hub:
             return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = {str(p.relative_to(self.folder)): p for p in self.folder.rglob("*") if p.is_file()}
         if "/tree/" in path:
-            entries = [{"type": "file", "path": name, "size": p.stat().st_size, "oid": "0"} for name, p in files.items()]
+            entries = [
+                {"type": "file", "path": name, "size": p.stat().st_size, "oid": "0"} for name, p in files.items()
+            ]
             return httpx.Response(200, json=entries)
         if path.startswith("/api/"):
             return httpx.Response(200, json={"id": "org/model", "sha": COMMIT, "siblings": []})

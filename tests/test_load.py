@@ -126,7 +126,13 @@ def test_a_torchao_config_equals_quantizing_afterwards(lm):
 
 
 def test_a_model_whose_tensors_transformers_merges_loads_the_ordinary_way(tmp_path, caplog):
-    sizes = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_local_experts": 2}
+    sizes = {
+        "vocab_size": 96,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_local_experts": 2,
+    }
     config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)
     transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
     assert torch.equal(logits(load(tmp_path, device="cpu")), logits(stock_lm(tmp_path)))

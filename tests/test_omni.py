@@ -128,7 +128,9 @@ def test_streamed_blocks_compile_once_for_all(mode, tiny, tiny_int8):
 
 def test_whole_model_compilation_is_refused_where_blocks_move(small, tiny, clean_card, reads):
     config = {"quantization": "int8", "enforce_eager": False, "diffusion_compile_granularity": "full"}
-    assert "Whole-model compilation" in refusal(small, lowvram={"vram": clean_card + 60 * MIB, "size": "64x64"}, **config)
+    assert "Whole-model compilation" in refusal(
+        small, lowvram={"vram": clean_card + 60 * MIB, "size": "64x64"}, **config
+    )
     assert not reads
     with engine(tiny, **config) as running:
         assert running.residency.can_free() == 0
@@ -144,7 +146,9 @@ def test_planted_kernels_never_reach_an_image(flux, monkeypatch, caplog):
 
 def test_a_torchao_config_is_applied_in_the_server(tiny):
     with engine(tiny, quantization=Int8WeightOnlyConfig(set_inductor_config=False)) as running:
-        assert type(running.runner.pipeline.transformer.transformer_blocks[0].attn.to_qkv.weight).__name__ == "Int8Tensor"
+        assert (
+            type(running.runner.pipeline.transformer.transformer_blocks[0].attn.to_qkv.weight).__name__ == "Int8Tensor"
+        )
         image = running.paint()
     assert 35 < psnr(image_of(tiny), image) < 100
 
@@ -158,7 +162,9 @@ def test_every_fault_of_a_dit_checkpoint_is_named_at_once(tiny, tmp_path, reads)
 
     folder = shutil.copytree(tiny, tmp_path / "model")
     edit_tensors(folder / DIT, spoil)
-    edit_tensors(folder / "text_encoder/model.safetensors", lambda tensors: tensors.pop("model.visual.pos_embed.weight"))
+    edit_tensors(
+        folder / "text_encoder/model.safetensors", lambda tensors: tensors.pop("model.visual.pos_embed.weight")
+    )
     lines = {line for line in refusal(folder, quantization="int8").splitlines() if line.startswith("  - ")}
     expected = [
         "lacks the tensor 'transformer_blocks.1.attn.to_k.weight'",
@@ -177,7 +183,9 @@ def test_a_non_finite_weight_stops_the_load_and_leaves_nothing(tiny, tiny_int8, 
     from vllm_omni.diffusion.worker import diffusion_model_runner
 
     folder = shutil.copytree(tiny, tmp_path / "model")
-    edit_tensors(folder / DIT, lambda tensors: tensors["transformer_blocks.5.attn.to_v.weight"][3, 3].fill_(float("nan")))
+    edit_tensors(
+        folder / DIT, lambda tensors: tensors["transformer_blocks.5.attn.to_v.weight"][3, 3].fill_(float("nan"))
+    )
     patchable = [diffusion_model_runner.DiffusersPipelineLoader, vars(ModelMixin)["from_pretrained"]]
     assert "'transformer_blocks.5.attn.to_v.weight' holds NaN" in refusal(folder, quantization="int8")
     assert [diffusion_model_runner.DiffusersPipelineLoader, vars(ModelMixin)["from_pretrained"]] == patchable
@@ -223,7 +231,9 @@ def test_an_export_serves_the_same_bytes_from_its_files(quantization, small, tmp
 
 def test_the_server_uses_a_cache_under_upstream_offload_too(tiny, tiny_int8, tmp_path):
     for config in ({}, {"enable_cpu_offload": True}, {"enable_layerwise_offload": True}):
-        assert image_of(tiny, quantization="int8", lowvram={"cache_dir": str(tmp_path)}, **config).tobytes() == tiny_int8
+        assert (
+            image_of(tiny, quantization="int8", lowvram={"cache_dir": str(tmp_path)}, **config).tobytes() == tiny_int8
+        )
     assert len([path for path in tmp_path.iterdir() if path.is_dir()]) == 1
 
 

@@ -33,7 +33,9 @@ def deep(flux, tmp_path_factory):
     folder = shutil.copytree(flux, tmp_path_factory.mktemp("deep") / "flux")
     torch.manual_seed(0)
     config = diffusers.FluxTransformer2DModel.load_config(flux / "transformer")
-    dit = diffusers.FluxTransformer2DModel.from_config(config, num_layers=1, num_single_layers=12, num_attention_heads=4)
+    dit = diffusers.FluxTransformer2DModel.from_config(
+        config, num_layers=1, num_single_layers=12, num_attention_heads=4
+    )
     dit.bfloat16().save_pretrained(folder / "transformer")
     return folder
 
@@ -90,7 +92,9 @@ def test_a_larger_request_evicts_and_the_blocks_come_back(estimate, deep, clean_
         caplog.clear()
         assert paint(pipeline, 384) == expected
         assert (torch.accelerator.memory_allocated(), len(hooked(pipeline))) == (before, hooks)
-        assert ("Trying again" in caplog.text) == (estimate == "far too low" and attempt == 0)  # the second time, it knows
+        assert ("Trying again" in caplog.text) == (
+            estimate == "far too low" and attempt == 0
+        )  # the second time, it knows
     assert sum(residency(pipeline).conveyor.moved.values()) > 0
 
 

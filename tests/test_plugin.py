@@ -28,7 +28,12 @@ def test_it_changes_nothing_for_other_load_formats(tiny):
     from vllm_omni.config.resolver import resolve_omni_config
 
     plugin.register.__wrapped__()  # a second time
-    nothing = {"trust_remote_code": False, "deploy_config_path": None, "stage_overrides": None, "strategy_config_path": None}
+    nothing = {
+        "trust_remote_code": False,
+        "deploy_config_path": None,
+        "stage_overrides": None,
+        "strategy_config_path": None,
+    }
     assert not hasattr(resolve_omni_config.__wrapped__, "__wrapped__")
     ours, stock = (
         resolve(str(tiny), cli_overrides={"load_format": "auto"}, **nothing).stage_configs[0].diffusion_config

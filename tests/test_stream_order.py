@@ -103,7 +103,11 @@ def test_no_block_is_read_early_and_no_buffer_is_reused_early(memory, card, monk
 
 @pytest.mark.parametrize(
     ("dropped", "race"),
-    [("compute_waits", ("copies", "compute")), ("copies_wait", ("compute", "copies")), ("host_waits", ("copies", "host"))],
+    [
+        ("compute_waits", ("copies", "compute")),
+        ("copies_wait", ("compute", "copies")),
+        ("host_waits", ("copies", "host")),
+    ],
 )
 def test_the_stand_in_notices_each_missing_wait(dropped, race, card, monkeypatch):
     monkeypatch.setattr(Recording, dropped, lambda self, mark: None)

@@ -27,9 +27,13 @@ class Plain(nn.Module):
 
         super().__init__()
         self.folder = od_config.model
-        self.weights_sources = [DiffusersPipelineLoader.ComponentSource(self.folder, "transformer", None, "transformer.")]
+        self.weights_sources = [
+            DiffusersPipelineLoader.ComponentSource(self.folder, "transformer", None, "transformer.")
+        ]
         self.transformer = nn.ModuleDict({"blocks": blocks()}).to(CARD)
-        self.text_encoder = transformers.AutoModelForCausalLM.from_pretrained(self.folder, subfolder="text_encoder").to(CARD)
+        self.text_encoder = transformers.AutoModelForCausalLM.from_pretrained(self.folder, subfolder="text_encoder").to(
+            CARD
+        )
         self.table = torch.arange(4.0).sin()
         self.extend()
         self.peak = torch.accelerator.max_memory_allocated()

@@ -48,7 +48,9 @@ def assert_same_parameters(ours, stock):
 
 @pytest.mark.parametrize(("quantization", "row"), [(None, r"0\s+120"), ("fp8", r"120\s+0")])
 def test_smollm2_loads_to_the_default_loaders_parameters(quantization, row, load_lm, caplog):
-    assert_same_parameters(load_lm(SMOLLM, quantization=quantization), load_lm(SMOLLM, "auto", quantization=quantization))
+    assert_same_parameters(
+        load_lm(SMOLLM, quantization=quantization), load_lm(SMOLLM, "auto", quantization=quantization)
+    )
     assert re.search(rf"Loaded in(?s:.*)model .*{row}", caplog.text)
 
 

@@ -46,7 +46,10 @@ def _reference(target: Target) -> Target:
     repository, named = target.repository, target.args.reference
     if exported.MANIFEST in repository.names():
         manifest = exported.read_manifest(repository, repository.folder)
-        changes |= {"model": named or str(manifest.get("source")), "revision": None if named else manifest.get("revision")}
+        changes |= {
+            "model": named or str(manifest.get("source")),
+            "revision": None if named else manifest.get("revision"),
+        }
     elif not target.options.quantization:
         raise OptionError("verify compares a quantization with the original. Add --quantization int8 or fp8.")
     elif named:
@@ -59,9 +62,13 @@ def _reference(target: Target) -> Target:
 
 def _paint(target: Target, size: Request | None, losses: LayerLosses, is_reference: bool) -> tuple[Any, int, Request]:
     with _painter(target) as (pipeline, loaded, paint), torch.no_grad():
-        parts = {c.name: operator.attrgetter(c.name)(pipeline) for c in loaded.report.components if hasattr(pipeline, c.name)}
+        parts = {
+            c.name: operator.attrgetter(c.name)(pipeline) for c in loaded.report.components if hasattr(pipeline, c.name)
+        }
         if not is_reference:
-            losses.kernels = {(c.name, path): k for c in loaded.report.components for path, k in c.quantized.items() if k}
+            losses.kernels = {
+                (c.name, path): k for c in loaded.report.components for path, k in c.quantized.items() if k
+            }
         size = size or dataclasses.replace(loaded.plan.request or Request(1024, 1024), frames=1)
         counter = NonFiniteCounter()
         with counter.watching(parts.values()), losses.watching(parts if is_reference else {}):

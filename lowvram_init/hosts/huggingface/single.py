@@ -52,7 +52,9 @@ def model_class(shelf: Shelf, subfolder: str, variant: str | None) -> Any:
         return find_class("diffusers", config["_class_name"], path)
     architectures = config.get("architectures")
     if not isinstance(architectures, list) or not architectures:
-        raise CheckpointError(f"{path} names no class. Add `architectures` (transformers) or `_class_name` (diffusers).")
+        raise CheckpointError(
+            f"{path} names no class. Add `architectures` (transformers) or `_class_name` (diffusers)."
+        )
     return find_class("transformers", architectures[0], path)
 
 

@@ -56,7 +56,9 @@ class _Router:
         for source in getattr(pipeline, "weights_sources", ()):
             repository, subfolder = attempt.shelf.locate(source.model_or_path, source.subfolder, source.revision)
             self.folders[source.prefix] = repository.folder / subfolder
-            for name, stored in attempt.shelf.open(repository, subfolder, None, source.allow_patterns_overrides).items():
+            for name, stored in attempt.shelf.open(
+                repository, subfolder, None, source.allow_patterns_overrides
+            ).items():
                 if any(fnmatch.fnmatchcase(name, pattern) for pattern in source.weight_name_patterns or ["*"]):
                     self.sources[source.prefix + name] = stored
 
@@ -115,7 +117,11 @@ class _Router:
         }
         for name, tensor in parameters.items():
             prefix, covered = self._prefix(name), area(routes.written.get(tensor, ()))
-            if prefix is None or covered >= tensor.numel() or (not covered and self._has_other_values(name, tensor, routes)):
+            if (
+                prefix is None
+                or covered >= tensor.numel()
+                or (not covered and self._has_other_values(name, tensor, routes))
+            ):
                 continue
             attempt.missing.add(tensor)
             for absent in absent_sources(name, sources) or [f"{name} (a part of it)" if covered else name]:

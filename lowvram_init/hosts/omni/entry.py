@@ -29,7 +29,10 @@ def wrap_resolver(module: ModuleType) -> None:
     def resolve_omni_config(*args: Any, **kwargs: Any) -> Any:
         given = kwargs.get("cli_overrides") or {}
         if given.get("load_format") == LOAD_FORMAT and given.get("quantization") is not None:
-            kwargs["cli_overrides"] = {**given, "quantization": in_upstream_form(read_quantization(given["quantization"]))}
+            kwargs["cli_overrides"] = {
+                **given,
+                "quantization": in_upstream_form(read_quantization(given["quantization"])),
+            }
         resolution = stock(*args, **kwargs)
         for stage in getattr(resolution, "stage_configs", ()):
             own = (kwargs.get("stage_overrides") or {}).get(str(getattr(stage, "stage_id", 0)), {})

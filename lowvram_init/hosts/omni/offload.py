@@ -29,7 +29,9 @@ def prepare(config: Any, pipeline: Any, model: Model, plan: Plan) -> Homes:
     pinned = sum(1 << (size - 1).bit_length() for size in sizes)  # the pinned allocator rounds up
     resolved = resolve_offload(config)
     if resolved.pin_memory and (pinned > PINNABLE * plan.budget.host or plan.bytes_in(Place.FILE)):
-        logger.info("Offloading without pinning, which would lock %s of the host's %s.", mib(pinned), mib(plan.budget.host))
+        logger.info(
+            "Offloading without pinning, which would lock %s of the host's %s.", mib(pinned), mib(plan.budget.host)
+        )
         config.pin_cpu_memory = False
         config._resolved_diffusion_offload = dataclasses.replace(resolved, pin_memory=False)
     if plan.mode is Mode.CPU_OFFLOAD and not resolve_offload(config).pin_memory:

@@ -44,7 +44,9 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         self._steps: dict[str, Request] = {}
         self.live.add(self)
 
-    def prepare(self, load_format: str = "default", custom: str | None = None, imagined: bool = False) -> tuple[Any, Load]:
+    def prepare(
+        self, load_format: str = "default", custom: str | None = None, imagined: bool = False
+    ) -> tuple[Any, Load]:
         """The pipeline's skeleton and its plan."""
         started, config = time.perf_counter(), self.od_config
         repository = self.repository or Repository(config.model, config.revision)

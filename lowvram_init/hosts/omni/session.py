@@ -76,7 +76,9 @@ def open_engine(repository: Repository, **config: Any) -> Iterator[tuple[Any, Ca
     from lowvram_init.hosts.omni.runner import LowVramRunner
 
     others = set(LowVramRunner.live)
-    omni = Omni(str(repository.readable_folder) if not repository.hub else repository.name, load_format=LOAD_FORMAT, **config)
+    omni = Omni(
+        str(repository.readable_folder) if not repository.hub else repository.name, load_format=LOAD_FORMAT, **config
+    )
 
     def generate(prompt: str, size: Request, steps: int, seed: int) -> Any:
         shape = {"width": size.width, "height": size.height, "num_frames": size.frames}
@@ -86,7 +88,9 @@ def open_engine(repository: Repository, **config: Any) -> Iterator[tuple[Any, Ca
     try:
         runners = set(LowVramRunner.live) - others
         if len(runners) != 1:
-            raise UnsupportedError(f"{repository.name} runs in several stages or processes, which verify cannot follow.")
+            raise UnsupportedError(
+                f"{repository.name} runs in several stages or processes, which verify cannot follow."
+            )
         yield runners.pop(), generate
     finally:
         omni.close()

@@ -44,9 +44,13 @@ def _spec(config: Any) -> Any:
         return None
     name = config.get_name()
     if name == "component":
-        return {key: _spec(one) for key, one in config.component_configs.items()} | {"default": _spec(config.default_config)}
+        return {key: _spec(one) for key, one in config.component_configs.items()} | {
+            "default": _spec(config.default_config)
+        }
     if any(value for key, value in vars(config).items() if key.startswith("is_checkpoint_")):
-        raise CheckpointError(f"The quantization {name!r} is for a checkpoint that is already quantized. Use the original.")
+        raise CheckpointError(
+            f"The quantization {name!r} is for a checkpoint that is already quantized. Use the original."
+        )
     if name == "torchao":
         return config.torchao_config
     if name not in ("fp8", "int8"):

@@ -74,7 +74,11 @@ class LowVramLoader(DefaultModelLoader):
             return values
 
         total = sum(tensor.nbytes for tensor in tensors)
-        with contextlib.closing(Reader()) as reader, ThreadPoolExecutor(1, "lowvram-read") as ahead, ByteProgress(total) as progress:
+        with (
+            contextlib.closing(Reader()) as reader,
+            ThreadPoolExecutor(1, "lowvram-read") as ahead,
+            ByteProgress(total) as progress,
+        ):
             coming = [ahead.submit(read, tensor) for tensor in tensors[:1]]
             for index, tensor in enumerate(tensors):
                 values = coming.pop().result()

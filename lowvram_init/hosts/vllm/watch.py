@@ -81,11 +81,15 @@ class Watch:
 
     def summarize(self, seconds: float) -> None:
         layers = {name: layer for name, layer in self._model.named_modules() if isinstance(layer, LinearBase)}
-        quantized = [name for name, layer in layers.items() if not isinstance(layer.quant_method, UnquantizedLinearMethod)]
+        quantized = [
+            name for name, layer in layers.items() if not isinstance(layer.quant_method, UnquantizedLinearMethod)
+        ]
         methods = sorted({type(layers[name].quant_method).__name__ for name in quantized})
         real = [parameter for parameter in self._model.parameters() if not parameter.is_meta]
         on_card, on_host = (sum(p.nbytes for p in real if p.is_cpu is side) for side in (False, True))
-        component = ComponentReport("model", dict.fromkeys(quantized), len(layers) - len(quantized), methods, on_card, on_host, 0)
+        component = ComponentReport(
+            "model", dict.fromkeys(quantized), len(layers) - len(quantized), methods, on_card, on_host, 0
+        )
         peak = devices.peak(devices.find_card() or devices.CPU)
         logger.info("%s", Report([component], peak, self._host_peak, seconds))
 
