@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Makes .venv with all that the tests, the demo and the benchmarks need. Does nothing when it is up to date.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+wanted=$(cat pyproject.toml constraints.txt scripts/setup.sh | sha256sum)
+[[ -f .venv/installed && $(<.venv/installed) == "$wanted" ]] && exit
+
+command -v g++ >/dev/null || { echo "The software card needs g++. Install it, then run this again." >&2; exit 1; }
+[[ -x .venv/bin/uv ]] || { python3 -m venv .venv && .venv/bin/pip install --quiet --disable-pip-version-check uv; }
+
+# With bytecode, each of the many processes that import vLLM starts sooner.
+install=(.venv/bin/uv pip install --quiet --native-tls --compile-bytecode --python .venv/bin/python)
+"${install[@]}" --constraint constraints.txt --editable '.[serve,dev,bench]'
+# vLLM-Omni pins a diffusers that lacks Qwen-Image-2.1, so the test pipelines are written by a newer one.
+"${install[@]}" --no-deps --target .venv/diffusers-next diffusers==0.43.0
+echo "$wanted" >.venv/installed
