@@ -53,7 +53,7 @@ def _open(model: Model, entry: Path, source_key: str) -> dict[Stored, Stored] | 
         untouched = {name: {"bytes": s.st_size, "mtime_ns": s.st_mtime_ns} for name, s in now.items()}
         if manifest.get("source_key") != source_key or manifest["files"] != untouched:
             return None
-        twins = {}
+        twins: dict[Stored, Stored] = {}
         for folder in export.formats_of(model):
             cached = exported.open_export(repository, entry / folder.relative_to(model.repository.folder))
             twins |= {tensor: cached[name] for name, tensor in model.checkpoints[folder].items()}

@@ -10,7 +10,7 @@ from lowvram_init.errors import OptionError
 
 CPU = torch.device("cpu")
 
-_caps: dict[torch.device, object] = {}  # who set each card's cap last
+_caps: dict[torch.device, tuple[object, float]] = {}  # who set each card's cap last, and the user's own before ours
 
 
 def find_card() -> torch.device | None:
@@ -47,7 +47,14 @@ def name(device: torch.device) -> str:
 def memory(device: torch.device) -> tuple[int, int]:
     """The bytes that this process could still fill, its allocator's cache included, and the card's total."""
     free, total = torch.accelerator.get_memory_info(device)
-    return free + torch.accelerator.memory_reserved(device) - allocated(device), total
+    reach = min(free + torch.accelerator.memory_reserved(device), int(total * _users_fraction(device)))
+    return max(0, reach - allocated(device)), total
+
+
+def _users_fraction(device: torch.device) -> float:
+    """A cap that was there before ours, as from PYTORCH_CUDA_ALLOC_CONF."""
+    read = getattr(torch.get_device_module(device), "get_per_process_memory_fraction", None)
+    return _caps[device][1] if device in _caps else read(device) if read else 1.0
 
 
 def allocated(device: torch.device) -> int:
@@ -73,13 +80,14 @@ def cap(device: torch.device, limit: int) -> Callable[[], None]:
     set_fraction = getattr(torch.get_device_module(device), "set_per_process_memory_fraction", None)
     if set_fraction is None:
         return lambda: None
-    set_fraction(min(1.0, limit / memory(device)[1]), device)
-    owner = _caps[device] = object()
+    before = _users_fraction(device)
+    set_fraction(min(before, limit / memory(device)[1]), device)
+    owner = _caps[device] = (object(), before)
 
     def lift() -> None:
         if _caps.get(device) is owner:
             del _caps[device]
-            set_fraction(1.0, device)
+            set_fraction(before, device)
 
     return lift
 

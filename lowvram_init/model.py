@@ -78,7 +78,7 @@ class Weight:
 
     @property
     def checkpoint_names(self) -> list[str]:
-        return [source.name for source in self.sources] or [self.name]
+        return list(dict.fromkeys(source.name for source in self.sources)) or [self.name]
 
     @property
     def padded(self) -> bool:

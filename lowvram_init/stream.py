@@ -59,6 +59,9 @@ class _Buffers:
             self._held[key] = self._allocate(use, device, size)
         return self._held[key][:size].view(dtype).view(rows, columns)
 
+    def release(self) -> None:
+        self._held.clear()
+
     def _allocate(self, use: str, device: torch.device, size: int) -> Tensor:
         if device != devices.CPU:
             return torch.empty(size, dtype=torch.uint8, device=device)
@@ -110,14 +113,18 @@ class Stream:
             work(self._buffers[0])
             for worker in workers:
                 worker.join()
+        except BaseException as error:
+            errors.insert(0, error)
         finally:
             stop.set()
             for worker in workers:
                 if worker.ident is not None:
                     worker.join()
             torch.set_num_threads(threads_before)
-            chunks.close()  # or a traceback would keep every target alive through it
         if errors:
+            chunks.close()  # the traceback reaches both, and would keep their card memory
+            for buffers in self._buffers:
+                buffers.release()
             raise errors[0]
         devices.synchronize(self._device)
 
@@ -173,10 +180,10 @@ class Stream:
             scales, made = out, codes
         else:
             if device != devices.CPU:
-                rows = buffers.get("stored", device, *rows.shape, rows.dtype).copy_(rows)
+                rows = buffers.get("stored", device, count, piece.row_length, rows.dtype).copy_(rows)
             wide = buffers.get("wide", device, count, piece.row_length, torch.float32).copy_(rows)
             scales = format.scales(wide)  # over the whole row, so that every tensor-parallel rank agrees
-            made = codes if codes.device == device else buffers.get("codes", device, *codes.shape, torch.int8)
+            made = codes if codes.device == device else buffers.get("codes", device, count, piece.columns, torch.int8)
             format.encode_(_columns(piece, wide), scales, made)
             out.copy_(scales)
             if made is not codes:

@@ -21,6 +21,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish(session):
+    """vLLM collects garbage five times in each start, and walking its imports takes a second each time."""
+    if any(item.get_closest_marker("slow") for item in session.items):
+        from lowvram_init.hosts.omni import seams
+
+        seams.moved()
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def card():
     return torch.device("softcard", 0)

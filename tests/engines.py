@@ -16,10 +16,10 @@ class Engine:
     def __init__(self, omni, runner):
         self.omni, self.runner = omni, runner
 
-    def paint(self, size=128, steps=2, references=0, **params):
+    def paint(self, size=128, steps=2, references=0, negative_prompt=None, **params):
         from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
-        prompt = {"prompt": "a red fox in snow"}
+        prompt = {"prompt": "a red fox in snow"} | ({"negative_prompt": negative_prompt} if negative_prompt else {})
         if references:
             picture = Image.effect_mandelbrot((size, size), (-2, -1.5, 1, 1.5), 50).convert("RGB")
             prompt["multi_modal_data"] = {"image": picture}
@@ -82,11 +82,6 @@ def stream_everything(residency):
 
 def pixels(image):
     return np.asarray(image, dtype=np.float64)
-
-
-def causes(error):
-    """The messages of an error and of all that led to it: the engine wraps ours."""
-    return "" if error is None else f"{error}\n{causes(error.__cause__ or error.__context__)}"
 
 
 def paint_pipeline(pipeline, size=64, **arguments):

@@ -171,11 +171,20 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b
 # what is done to the folder, and a pattern for the file, the cause and the cure
 BAD = {
     "LFS pointer": (overwrite(LFS), rf"{SHARD} is a Git LFS pointer.*git lfs pull"),
-    "LFS pointer as config": (lambda f: (f / "config.json").write_bytes(LFS), r"config\.json is a Git LFS.*git lfs pull"),
-    "cut off": (lambda f: os.truncate(shards(f)[1], shards(f)[1].stat().st_size - 9), rf"{SHARD} is cut off.*tensor 'm.*Download"),
+    "LFS pointer as config": (
+        lambda f: (f / "config.json").write_bytes(LFS),
+        r"config\.json is a Git LFS.*git lfs pull",
+    ),
+    "cut off": (
+        lambda f: os.truncate(shards(f)[1], shards(f)[1].stat().st_size - 9),
+        rf"{SHARD} is cut off.*tensor 'm.*Download",
+    ),
     "empty": (overwrite(b""), rf"{SHARD} is cut off.*Download"),
     "missing shard": (lambda folder: shards(folder)[1].unlink(), rf"{SHARD} is missing.*download"),
-    "missing shard, no index": (lambda f: [p.unlink() for p in (f / INDEX, shards(f)[1])], "not one whole set.*Download"),
+    "missing shard, no index": (
+        lambda f: [p.unlink() for p in (f / INDEX, shards(f)[1])],
+        "not one whole set.*Download",
+    ),
     "dangling link": (dangle, rf"{SHARD} is a link to \.\./blobs/gone.*Download"),
     "HTML page": (overwrite(b"<!DOCTYPE html><html>401</html>"), rf"{SHARD} is a saved error page.*Download"),
     "JSON error": (overwrite(b'{"error":"Invalid username or password."}'), rf"{SHARD} is a saved error page.*Log in"),
@@ -187,15 +196,24 @@ BAD = {
     "negative offset": (lie(data_offsets=[-8, 8]), rf"{SHARD} is not a valid.*negative.*Download"),
     "shape against bytes": (lie(shape=[3, 5]), rf"{SHARD} is not a valid.*shape \[3, 5\] needs.*Download"),
     "huge header": (overwrite(struct.pack("<Q", 2**27) + b"{}"), rf"{SHARD} is not a valid.*100 MB.*Download"),
-    "pickle only": (leave_only("pytorch_model.bin", b"PK\x03\x04"), r"pickled weights \(pytorch_model\.bin\).*safetensors"),
+    "pickle only": (
+        leave_only("pytorch_model.bin", b"PK\x03\x04"),
+        r"pickled weights \(pytorch_model\.bin\).*safetensors",
+    ),
     "renamed pickle": (overwrite(pickle.dumps({"a": 1})), rf"{SHARD} is a pickle.*safetensors"),
     "GGUF only": (leave_only("model-Q8_0.gguf", b"GGUF"), r"Q8_0\.gguf is a GGUF.*original"),
     "renamed GGUF": (overwrite(b"GGUF\x03\x00\x00\x00" + bytes(40)), rf"{SHARD} is a GGUF.*original"),
     "8-bit tensor": (add("x.weight", torch.float8_e4m3fn), rf"{SHARD} is already quantized.*original"),
     "scale key": (add("x.weight_scale"), rf"{SHARD} is already quantized.*weight_scale.*original"),
-    "surplus tensor": (add("model.layers.9.x"), rf"(?s){SHARD}: the model has no place for 'model\.layers\.9\.x'.*unused"),
-    "remote code": (lambda f: edit_json(f / "config.json", architectures=["Mine"]), r"config\.json names the class 'Mine'.*Upgrade"),
-}  # fmt: skip
+    "surplus tensor": (
+        add("model.layers.9.x"),
+        rf"(?s){SHARD}: the model has no place for 'model\.layers\.9\.x'.*unused",
+    ),
+    "remote code": (
+        lambda f: edit_json(f / "config.json", architectures=["Mine"]),
+        r"config\.json names the class 'Mine'.*Upgrade",
+    ),
+}
 for method in ("modelopt", "compressed-tensors", "torchao", "bitsandbytes", "sdnq", "svdquant", "quanto"):
     BAD[method] = (declare(method), rf"config\.json has a quantization_config \({method}\).*original")
 for key in ("scaled_fp8", "x.scale_weight", "x.comfy_quant", "model.diffusion_model.x"):

@@ -149,11 +149,13 @@ from lowvram_init import stream
 from lowvram_init.cli import main
 
 transformers.Qwen2ForCausalLM
-points = [(shutil, "copyfile", 1), (stream.Stream, "run", 0), (stream.Stream, "run", 20), (os, "fsync", 0), (os, "rename", 0)]
+points = [(shutil, "copyfile", 1), (stream.Stream, "run", 0), (stream.Stream, "run", 20)]
+points += [(os, "fsync", 0), (os, "rename", 0)]
+die = lambda: os.kill(os.getpid(), signal.SIGKILL)
 for number, (owner, name, calls) in enumerate(points):
     if os.fork() == 0:
         stock, left = getattr(owner, name), iter(range(calls))
-        setattr(owner, name, lambda *a, **k: os.kill(os.getpid(), signal.SIGKILL) if next(left, None) is None else stock(*a, **k))
+        setattr(owner, name, lambda *a, **k: die() if next(left, None) is None else stock(*a, **k))
         main(["export", sys.argv[1], f"{sys.argv[2]}/{number}/out", "-q", "int8"])
         os._exit(0)
     assert os.WTERMSIG(os.wait()[1]) == signal.SIGKILL

@@ -44,7 +44,9 @@ class Hub:
             return httpx.Response(200, json={"id": "org/model", "sha": COMMIT, "siblings": []})
         if self.fault == "gated":
             return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
-        return self.send(request, files[path.split("/", 5)[5]])
+        if (name := path.split("/", 5)[5]) not in files:
+            return httpx.Response(404, headers={"X-Error-Code": "EntryNotFound"})
+        return self.send(request, files[name])
 
     def send(self, request, path):
         data, status = path.read_bytes(), 200

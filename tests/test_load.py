@@ -184,7 +184,8 @@ def test_it_loads_under_inference_mode_and_shows_progress(lm, capsys):
 
 @pytest.mark.slow
 def test_it_needs_no_vllm(lm):
-    code = "import sys; sys.modules.update(vllm=None, vllm_omni=None); import lowvram_init as l; l.load(sys.argv[1], quantization='fp8')"
+    code = "import sys; sys.modules.update(vllm=None, vllm_omni=None)\n"
+    code += "import lowvram_init; lowvram_init.load(sys.argv[1], quantization='fp8')"
     done = subprocess.run([sys.executable, "-c", code, lm], env=server.environment(), capture_output=True, text=True)
     assert "fp8 reference" in done.stderr
     assert done.returncode == 0

@@ -9,11 +9,12 @@ import threading
 import pytest
 import torch
 from checkpoints import edit_json, edit_tensors, with_marks
-from engines import causes, engine, stream_everything
+from engines import engine, stream_everything
 from planted import FAULTS, planted
 from safetensors.torch import load_file, save_file
 from torchao.quantization import Int8WeightOnlyConfig
 
+from lowvram_init import LowVramError
 from lowvram_init.measure.images import psnr
 from lowvram_init.plan import Place
 from lowvram_init.quant import kernels
@@ -27,9 +28,9 @@ OFFLOAD_FLAGS = ["enable_cpu_offload", "enable_layerwise_offload"]
 
 
 def refusal(model, **config):
-    with pytest.raises(Exception) as raised, engine(model, **config):  # noqa: B017, RUF100
+    with pytest.raises(LowVramError) as raised, engine(model, **config):
         pass
-    return causes(raised.value)
+    return str(raised.value)
 
 
 def image_of(model, **config):

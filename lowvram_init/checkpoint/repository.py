@@ -24,7 +24,9 @@ _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class Repository:
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None, cache_dir: str | None = None):
+    def __init__(
+        self, model: str | os.PathLike[str], revision: str | None = None, cache_dir: str | None = None
+    ) -> None:
         self.name = os.fspath(model)
         self.hub: HubModel | None = None
         path = Path(os.path.abspath(os.path.expanduser(self.name)))

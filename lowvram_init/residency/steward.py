@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -51,6 +52,7 @@ class Steward:
     def serve(self, request: Request, attempt: Callable[[], T], rewind: Callable[[], None]) -> T:
         """`rewind` undoes what a failed attempt did to the random generators, so that the image stays the same."""
         room, tiled = self._first_try(request)
+        moved_before = self._moved()
         try:
             self.residency.give_way(room - self._free())
             while True:
@@ -74,6 +76,15 @@ class Steward:
                 rewind()
         finally:
             self.residency.come_back()
+            if moved := self._moved() - moved_before:
+                logger.info("Streamed for %s: %s", request, "; ".join(f"{c} {mib(size)}" for c, size in moved.items()))
+
+    def _moved(self) -> Counter[str]:
+        """The bytes that have been streamed to the card, by component."""
+        totals: Counter[str] = Counter()
+        for name, size in self.residency.conveyor.moved.items():
+            totals[name.partition(".")[0]] += size
+        return totals
 
     @contextlib.contextmanager
     def _tiling(self, request: Request, tiled: bool) -> Iterator[None]:

@@ -34,9 +34,9 @@ def component_classes(repository: Repository) -> tuple[Any, dict[str, Any]]:
     for name, entry in index.items():
         if name.startswith("_") or not (isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)):
             continue
-        library = entry[0]
+        library: str | None = entry[0]
         if library not in ("diffusers", "transformers"):
-            library = f"diffusers.pipelines.{library}" if hasattr(diffusers.pipelines, library) else None
+            library = f"diffusers.pipelines.{library}" if hasattr(diffusers.pipelines, entry[0]) else None
         if library is None or (repository.folder / name / f"{entry[0]}.py").exists():
             raise CheckpointError(
                 f"{path} takes {name!r} from the model's own code ({entry[0]!r}), which lowvram never runs. "

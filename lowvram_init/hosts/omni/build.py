@@ -23,7 +23,7 @@ from lowvram_init.options import Options
 
 def build(loader: Any, shelf: Shelf, options: Options, load_format: str, custom: str | None) -> tuple[Any, Model]:
     """`loader` is upstream's. `custom` names a pipeline class outside the registry."""
-    built = []
+    built: list[Any] = []
 
     def parts(attempt: Attempt) -> Parts:
         built.clear()

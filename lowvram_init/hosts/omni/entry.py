@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lowvram_init.errors import OptionError, UnsupportedError
+from lowvram_init.errors import LowVramError, OptionError, UnsupportedError
 from lowvram_init.hosts.omni import seams
 from lowvram_init.hosts.plugin import LOAD_FORMAT
 
@@ -66,7 +66,10 @@ def in_upstream_form(value: Any) -> Any:
 
     def one(item: Any) -> Any:
         if is_torchao_config(item):
-            return {"method": "torchao", "torchao_config": item}
+            from torchao.core.config import config_to_dict
+
+            # As text: upstream flattens any dataclass on its way to the stage.
+            return {"method": "torchao", "torchao_config": json.dumps(config_to_dict(item))}
         if isinstance(item, str):
             return None if item.lower() == "none" else {"method": item}
         return item
@@ -108,15 +111,22 @@ def _guard(cls: Any) -> None:
 
     @functools.wraps(stock)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        if _asks_for_lowvram(kwargs):
-            seams.check()
-            if not hasattr(sys.modules["vllm_omni.engine.omni_engine_base"].resolve_omni_config, _MARK):
-                raise seams.refusal(["the engine no longer resolves its config through resolve_omni_config"])
-            if args:
-                args = (_readable(args[0], kwargs), *args[1:])
-            elif "model" in kwargs:
-                kwargs["model"] = _readable(kwargs["model"], kwargs)
-        stock(self, *args, **kwargs)
+        if not _asks_for_lowvram(kwargs):
+            stock(self, *args, **kwargs)
+            return
+        seams.check()
+        if not hasattr(sys.modules["vllm_omni.engine.omni_engine_base"].resolve_omni_config, _MARK):
+            raise seams.refusal(["the engine no longer resolves its config through resolve_omni_config"])
+        if args:
+            args = (_readable(args[0], kwargs), *args[1:])
+        elif "model" in kwargs:
+            kwargs["model"] = _readable(kwargs["model"], kwargs)
+        try:
+            stock(self, *args, **kwargs)
+        except RuntimeError as error:
+            if isinstance(error.__cause__, LowVramError):  # the engine wraps whatever its thread raised
+                raise error.__cause__ from None
+            raise
 
     cls.__init__ = __init__
 

@@ -14,7 +14,7 @@ from lowvram_init.model import Model, Role
 from lowvram_init.placement import PINNABLE
 from lowvram_init.plan import Mode, Place, Plan
 from lowvram_init.sizes import mib
-from lowvram_init.units import stacks
+from lowvram_init.units import blocks, stacks
 
 Homes = dict[Tensor, Tensor]
 
@@ -47,6 +47,16 @@ def _stream_encoders(pipeline: Any, model: Model) -> None:
         if component.role is Role.ENCODER
     }
     pipeline._offload_plan = dataclasses.replace(declared, encoder_block_attrs=found | declared.encoder_block_attrs)
+
+
+def match_prefetched_blocks(model: Model) -> None:
+    """Upstream fetches block 0 outside inference mode and the others inside it, so they would compile twice."""
+    with torch.inference_mode():
+        for component in model.components:
+            for block in blocks(component.module).values() if component.role is Role.DIT else ():
+                for tensor in (*block.parameters(), *block.buffers()):
+                    if tensor.numel() and not tensor.is_cpu:
+                        tensor.data = tensor.data.clone()
 
 
 def keep_host_copies(model: Model, homes: Homes) -> None:

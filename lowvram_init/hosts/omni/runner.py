@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
-from typing import Any
+from typing import Any, ClassVar
 
 from vllm.config import LoadConfig
 from vllm.model_executor.layers.linear import LinearBase
@@ -32,7 +32,8 @@ _NO_RETRY_MARGIN = 1.25  # on the estimate, where running out cannot be repaired
 
 
 class LowVramRunner(upstream.DiffusionModelRunner):
-    live: "weakref.WeakSet[LowVramRunner]" = weakref.WeakSet()  # for `lowvram verify`, whose engine hides its runner
+    # For `lowvram verify`, whose engine hides its runner.
+    live: ClassVar["weakref.WeakSet[LowVramRunner]"] = weakref.WeakSet()
 
     def __init__(self, vllm_config: Any, od_config: Any, device: Any) -> None:
         seams.check()
@@ -89,6 +90,8 @@ class LowVramRunner(upstream.DiffusionModelRunner):
             self.pipeline = self.loaded = None
             raise
         offload.keep_host_copies(loader.model, loader.homes)
+        if self.loaded is not None and self.loaded.plan.mode is Mode.LAYERWISE_OFFLOAD:
+            offload.match_prefetched_blocks(loader.model)
         if self.od_config.enable_sleep_mode and memory_pool_context_fn is not None:
             sleep.attach(getattr(memory_pool_context_fn, "__self__"))  # noqa: B009
 

@@ -1,5 +1,6 @@
 """Read lowvram's options off a diffusion stage's config, and refuse the features that cannot work."""
 
+import json
 from typing import Any
 
 import torch
@@ -52,7 +53,10 @@ def _spec(config: Any) -> Any:
             f"The quantization {name!r} is for a checkpoint that is already quantized. Use the original."
         )
     if name == "torchao":
-        return config.torchao_config
+        from torchao.core.config import config_from_dict
+
+        given = config.torchao_config
+        return config_from_dict(json.loads(given)) if isinstance(given, str) else given
     if name not in ("fp8", "int8"):
         raise OptionError(f"--load-format lowvram does not make the quantization {name!r}. Use fp8 or int8.")
     return {"method": name, "ignored_layers": list(getattr(config, "ignored_layers", None) or [])}

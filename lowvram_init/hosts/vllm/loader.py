@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class LowVramLoader(DefaultModelLoader):
     # This module is imported by every vLLM process, so the rest of the package is imported where it is used.
+    counter_before_loading_weights: float
 
     def download_model(self, model_config: Any) -> None:
         self._open(self.Source(model_config.model, model_config.revision))

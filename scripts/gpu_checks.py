@@ -1,0 +1,189 @@
+"""Every check that needs a card: kernels, their speed, streams, and the load peak under a memory cap.
+
+It needs torch 2.11, safetensors and tqdm, and neither vLLM, diffusers nor an install of this package.
+"""
+
+import argparse
+import gc
+import importlib.util
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from lowvram_init import device as devices
+from lowvram_init.assembly import Attempt, Parts, Shelf, assemble
+from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.loading import Load, Loaded, Setting
+from lowvram_init.measure.kernel_speed import relative_speed
+from lowvram_init.model import Piece, Role
+from lowvram_init.options import Options
+from lowvram_init.plan import Mode
+from lowvram_init.quant.check import LayerShape, choose_kernels, find_fault
+from lowvram_init.quant.formats import FORMATS, FP8
+from lowvram_init.quant.kernels import REFERENCE, TORCH_KERNELS, Kernel, candidates
+from lowvram_init.sizes import MIB, mib
+
+BLOCKS = 12
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise AssertionError(fault)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 3 * width), nn.Linear(3 * width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(nn.functional.gelu(self.up(x)))
+
+
+class Stack(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(width) for _ in range(BLOCKS))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+class Checks:
+    def __init__(self, card: torch.device, width: int, folder: Path) -> None:
+        self.card, self.width, self.folder = card, width, folder
+        torch.manual_seed(0)
+        with torch.device(card):
+            blocks = [Block(width).bfloat16().cpu() for _ in range(BLOCKS)]
+        save_file(nn.ModuleDict({"blocks": nn.ModuleList(blocks)}).state_dict(), folder / "model.safetensors")
+        self.quantized_bytes = BLOCKS * 6 * width**2
+        sides = ((3 * width, width), (width, 3 * width), (width, width))
+        self.shapes = [LayerShape(*side, bias, torch.bfloat16) for side in sides for bias in (False, True)]
+        self.extra: list[Kernel] = []
+        if importlib.util.find_spec("vllm"):
+            from lowvram_init.hosts.vllm.kernels import VLLM_KERNELS
+
+            self.extra = VLLM_KERNELS
+        known = (*REFERENCE.values(), *TORCH_KERNELS, *self.extra)
+        self.kernels = [kernel for kernel in known if kernel.exists_on(devices.capability(card))]
+
+    def load(self, format: str, device: torch.device, mode: Mode, **options: object) -> tuple[nn.Module, Loaded]:
+        shelf = Shelf(Repository(self.folder))
+
+        def parts(attempt: Attempt) -> Parts:
+            with attempt.skeleton.building():
+                stack = Stack(self.width).bfloat16()
+            for name, stored in shelf.open(shelf.repository, "").items():
+                attempt.skeleton.route(stack.get_parameter(name), [Piece.whole(stored)])
+            return [("transformer", Role.DIT, stack)]
+
+        model = assemble(shelf, parts)
+        model.is_pipeline, model.kernels = mode is Mode.FIT, self.extra
+        return model.components[0].module, Load(model, Options.parse(options, format), Setting(device, mode)).run()
+
+    def kernels_match_the_reference(self) -> str:
+        found = ((kernel, find_fault(kernel, shape, self.card)) for kernel in self.kernels for shape in self.shapes)
+        faults = [f"{kernel.format.name} {kernel.name}: {fault}" for kernel, fault in found if fault]
+        require(not faults, "; ".join(faults))
+        started = time.perf_counter()
+        tried = candidates(FP8, None, devices.capability(self.card), self.extra)
+        default = {kernel.name for kernel in choose_kernels(FP8, tried, self.shapes, self.card).values()}
+        seconds = time.perf_counter() - started
+        return f"{len(self.kernels)} kernels; fp8's start-up check chose {', '.join(default)} in {seconds:.1f} s"
+
+    def kernel_speed_against_bf16(self) -> str:
+        sound = [kernel for kernel in self.kernels if not find_fault(kernel, self.shapes[0], self.card)]
+        return ", ".join(f"{k.format.name} {k.name} {relative_speed(k, self.shapes[0], self.card):.2f}x" for k in sound)
+
+    def load_peak_under_a_cap(self) -> str:
+        lines = []
+        for format in FORMATS:
+            gc.collect()
+            devices.release_cache(self.card)
+            torch.accelerator.reset_peak_memory_stats(self.card)
+            held = devices.allocated(self.card)
+            lift = devices.cap(self.card, held + self.quantized_bytes + 384 * MIB)
+            try:
+                stack, loaded = self.load(format, self.card, Mode.WHOLE)
+            finally:
+                lift()
+            above = devices.peak(self.card) - devices.allocated(self.card)
+            require(above <= 256 * MIB, f"{format} peaked {mib(above)} above its final size")
+            expected = self.load(format, devices.CPU, Mode.WHOLE)[0].state_dict()
+            same = all(torch.equal(tensor.cpu(), expected[name]) for name, tensor in stack.state_dict().items())
+            require(same, f"the card and the CPU quantize to different {format} bits")
+            lines.append(f"{format} {mib(above)} above its final size, in {loaded.report.seconds:.1f} s")
+            del stack, loaded
+        return "; ".join(lines)
+
+    def streamed_equals_resident(self) -> str:
+        """With few tokens the copies lag behind the kernels, and with many they run ahead: both orders can race."""
+        inputs = [torch.randn(1, rows, self.width).bfloat16().to(self.card) for rows in (1, self.width)]
+        for format in FORMATS:
+            stack, loaded = self.load(format, self.card, Mode.FIT)
+            assert loaded.steward is not None
+            residency, expected = loaded.steward.residency, [stack(x) for x in inputs]
+            require(residency.give_way(self.quantized_bytes), "no block left the card")
+            for state in ("pageable", "pinned", "back on the card"):
+                outputs = [stack(x) for x in 3 * inputs]
+                same = all(bool((a == b).all()) for a, b in zip(outputs, 3 * expected, strict=True))
+                require(same, f"{format} blocks that are {state} give other outputs")
+                if state == "pageable":
+                    require(all(parcel.pin() for parcel in residency.parcels if parcel.away), "pinning failed")
+                else:
+                    residency.come_back()
+            loaded.lift_cap()
+        return "pageable, pinned and restored blocks"
+
+    def streamed_blocks_compile(self) -> str:
+        backend = "inductor" if self.card.type == "cuda" else "aot_eager"
+        x = torch.randn(1, 256, self.width).bfloat16().to(self.card)
+        for format in FORMATS:
+            stack, loaded = self.load(format, self.card, Mode.FIT)
+            assert loaded.steward is not None
+            eager = stack(x).float()
+            torch.compiler.reset()
+            for block in stack.blocks:
+                block.forward = torch.compile(block.forward, backend=backend, fullgraph=True, dynamic=True)
+            resident = stack(x)
+            require((resident - eager).norm() < 0.1 * eager.norm(), f"compiling changes {format}'s output")
+            loaded.steward.residency.give_way(self.quantized_bytes)
+            require((stack(x) == resident).all(), f"compiled {format} blocks give other outputs when streamed")
+            loaded.lift_cap()
+        return backend
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=4096, help="of the test layers; the default is Qwen-Image-2.1's")
+    width, card, failed = parser.parse_args().width, devices.find_card(), False
+    if card is None:
+        sys.exit("PyTorch finds no card here.")
+    print(f"{devices.name(card)}, capability {devices.capability(card)}, torch {torch.__version__}", flush=True)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        checks = Checks(card, width, Path(folder))
+        steps: list[Callable[[], str]] = [checks.kernels_match_the_reference, checks.kernel_speed_against_bf16]
+        steps += [checks.load_peak_under_a_cap, checks.streamed_equals_resident, checks.streamed_blocks_compile]
+        for step in steps:
+            try:
+                print(f"ok    {step.__name__}: {step()}", flush=True)
+            except Exception as error:  # time on a card is scarce, so the other checks still run
+                traceback.print_exc()
+                print(f"FAIL  {step.__name__}: {error}", flush=True)
+                failed = True
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

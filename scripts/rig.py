@@ -1,0 +1,29 @@
+"""Lets the scripts beside it use the test rig: the pipeline generators, and the real server on a software card."""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+MODELS = ROOT / "build/models"
+sys.path.insert(0, str(ROOT / "tests/rig"))
+
+import server  # noqa: E402
+
+
+def pipeline(size: str, *flags: str) -> Path:
+    """A Qwen-Image-2.1 with random weights, made on first use."""
+    folder = MODELS / "".join((size, *flags))
+    if not (folder / "model_index.json").exists():  # written last
+        server.make_pipeline(folder, size, *flags)
+    return folder
+
+
+def full_size(family: str) -> Path:
+    """A family at its published size, in sparse files of zeros."""
+    if family == "qwen-image-2.1":
+        return pipeline("full", "--hollow")
+    done = MODELS / f"{family}.done"
+    if not done.exists():
+        server.make_family(MODELS, family, "--full")
+        done.touch()
+    return MODELS / family

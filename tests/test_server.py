@@ -1,0 +1,67 @@
+"""The real `vllm serve`, over HTTP. Each start takes most of a minute, so these are few."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from engines import engine
+from server import Server, environment, image_of
+
+from lowvram_init.measure.images import psnr
+
+pytestmark = pytest.mark.slow
+OURS = ["--load-format", "lowvram", "--quantization", "int8", "--enforce-eager"]
+
+
+def test_the_demo_runs_out_of_memory_with_the_stock_loader_and_paints_with_ours(tmp_path):
+    command = [sys.executable, Path(__file__).parents[1] / "scripts/demo.py", "--out", tmp_path]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [path.parent.name for path in tmp_path.glob("*/image.png")] == ["lowvram"]
+
+
+def test_fifty_mixed_requests_leave_memory_where_it_was(small, tmp_path):
+    statuses = {"64x64": 200, "128x128": 200, "192x128": 200, "384x384": 200, "4096x4096": 400}
+    flags = [*OURS, "--gpu-memory-utilization", "0.035", "--additional-config", '{"lowvram": {"size": "128x128"}}']
+    with Server(small, flags, 4000, tmp_path) as running:
+        assert running.wait_until_ready(), running.first_error()
+        first = {size: running.send(size) for size in statuses}
+        assert {size: response.status_code for size, response in first.items()} == statuses
+        assert "4096x4096 does not fit" in first["4096x4096"].text
+        running.send("64x64")
+        card, host = running.card_mib()[0], running.host_mib()
+        for size in random.Random(0).choices(list(statuses), weights=(8, 8, 4, 1, 3), k=50):
+            response = running.send(size)
+            assert response.status_code == statuses[size]
+            assert not response.is_success or image_of(response) == image_of(first[size])
+        running.send("64x64")
+        print(f"card {card} -> {running.card_mib()[0]} MiB, host {host} -> {running.host_mib()} MiB")
+        assert running.card_mib()[0] == card
+        assert running.host_mib() <= 1.03 * host
+        assert running.card_mib()[1] <= 140
+        assert "Streamed for 384x384" in running.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "sliced"),
+    [
+        (["--tensor-parallel-size", "2"], True),
+        (["--ulysses-degree", "2"], False),
+        (["--cfg-parallel-size", "2"], False),
+    ],
+    ids=["tensor", "sequence", "cfg"],
+)
+def test_two_cards_give_one_cards_image(flags, sliced, small, tmp_path):
+    guidance = {"true_cfg_scale": 4.0, "negative_prompt": "blurry"} if "--cfg-parallel-size" in flags else {}
+    with engine(small, quantization="int8") as one:
+        expected = one.paint(**guidance)
+        whole = next(c.device_bytes for c in one.runner.loaded.report.components if c.name == "transformer") >> 20
+    with Server(small, [*OURS, *flags], 1000, tmp_path, env={"SOFTCARD_COUNT": "2"}) as running:
+        assert running.wait_until_ready(), running.first_error()
+        decibels = psnr(expected, image_of(running.send("128x128", **guidance)))
+        rows = [line.split() for line in running.log.splitlines() if "transformer " in line and "reference" in line]
+    print(f"{decibels:.1f} dB")
+    assert decibels >= 43
+    assert [int(row[-6]) < 0.6 * whole for row in rows] == [sliced] * 2
