@@ -22,7 +22,7 @@ def _components(plan: Plan) -> dict[str, dict[str, Any]]:
         else:
             place = f"{resident} of {len(blocks)} blocks on the card"
         components[name] = {
-            "format": max(items, key=lambda item: (item.kind is Kind.BLOCK, item.nbytes)).format,
+            "format": max(items, key=lambda item: (item.quantized, item.nbytes)).format,
             "place": place,
             "bytes": sum(item.nbytes for item in items),
             "device_bytes": plan.bytes_in(Place.CARD, items),
@@ -78,7 +78,7 @@ def as_text(plan: Plan) -> str:
 def refusal(plan: Plan) -> str:
     """What is needed, what there is, and what would help."""
     budget, reasons = plan.budget, []
-    quantize = [] if any(item.format in ("fp8", "int8") for item in plan.places) else ["quantize to int8 or fp8"]
+    quantize = [] if any(item.quantized for item in plan.places) else ["quantize to int8 or fp8"]
     if not plan.fits_card and budget.card is not None:
         cures = quantize + {
             Mode.FIT: ["plan for a smaller size"] if not plan.smaller_than_usual else [],

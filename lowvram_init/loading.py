@@ -94,9 +94,8 @@ class Load:
         mappable = sum(size for w, size in sizes.items() if stored_whole(w) or (as_if_exported and w.scheme))
         main = max(sizes, key=lambda weight: (weight.scheme is not None, sizes[weight]), default=None)
         format = "-" if main is None else main.scheme.name if main.scheme else str(main.tensor.dtype).split(".")[1]
-        return Item(
-            unit.component.name, unit.component.role, unit.kind, sum(sizes.values()), mappable, exported, format
-        )
+        name, role, quantized = unit.component.name, unit.component.role, any(weight.scheme for weight in sizes)
+        return Item(name, role, unit.kind, sum(sizes.values()), mappable, exported, format, quantized)
 
     def run(self) -> Loaded:
         if not self.plan.fits:

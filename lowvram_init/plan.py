@@ -41,6 +41,7 @@ class Item:
     mappable: int = 0
     exported: bool = False
     format: str = ""
+    quantized: bool = False
 
 
 @dataclass

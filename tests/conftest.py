@@ -56,9 +56,7 @@ def families(tmp_path_factory):
 
     class Folders(dict):
         def __missing__(self, name):
-            torch.manual_seed(0)
-            self[name] = tmp_path_factory.mktemp("family") / name
-            make_family.FAMILIES[name]().to(torch.bfloat16).save_pretrained(self[name])
+            self[name] = make_family.write(name, tmp_path_factory.mktemp("family") / name)
             return self[name]
 
     return Folders()

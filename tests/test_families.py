@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from engines import engine, stream_everything, tiny_z_image
 
 from lowvram_init.cli import make_parser
@@ -39,6 +40,13 @@ def test_a_family_matches_the_stock_loader(family, families):
         image = int8.paint(**request)
         assert 35 <= psnr(expected, image) < 100
         assert not any(tensor.is_meta for tensor in int8.runner.pipeline.state_dict().values())
+        parameters = int8.runner.pipeline.named_parameters()
+        scales = [p.data for name, p in parameters if name.startswith("transformer") and "weight_scale" in name]
+        torch._foreach_neg_(scales)
+        control = psnr(expected, int8.paint(**request))
+        print(f"{family}: {psnr(expected, image):.1f} dB, and {control:.1f} dB with the DiT's scales negated")
+        assert control < 30, "the quantized layers must matter to the image"
+        torch._foreach_neg_(scales)
         stream_everything(int8.residency)
         assert int8.paint(**request).tobytes() == image.tobytes()
 

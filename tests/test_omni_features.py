@@ -13,7 +13,7 @@ from lowvram_init import UnsupportedError
 from lowvram_init.measure.images import psnr
 
 pytestmark = pytest.mark.slow
-TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
+TARGETS = ("to_q", "to_k", "to_v", "to_add_out")
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def lora(model, tmp_path_factory):
     for name, weight in load_file(model / "transformer/diffusion_pytorch_model.safetensors").items():
         if name.endswith(tuple(f".{target}.weight" for target in TARGETS)):
             stem = f"transformer.{name.removesuffix('.weight')}"
-            tensors[f"{stem}.lora_A.weight"] = torch.randn(8, weight.shape[1], generator=generator).bfloat16() / 4
+            tensors[f"{stem}.lora_A.weight"] = torch.randn(8, weight.shape[1], generator=generator).bfloat16() / 8
             tensors[f"{stem}.lora_B.weight"] = torch.randn(weight.shape[0], 8, generator=generator).bfloat16() / 4
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"r": 8, "lora_alpha": 8, "target_modules": TARGETS}))
@@ -73,12 +73,15 @@ def test_a_distilled_lora_is_fused_before_quantizing(model, lora):
 
 @pytest.mark.parametrize(
     ("backend", "settings"),
-    [("tea_cache", {"rel_l1_thresh": 1e4}), ("cache_dit", {"residual_diff_threshold": 0.9, "max_warmup_steps": 1})],
+    [("tea_cache", {"rel_l1_thresh": 1e4}), ("cache_dit", {"residual_diff_threshold": 1.0, "max_warmup_steps": 1})],
 )
 def test_a_step_cache_skips_blocks_and_works_with_them_streamed(backend, settings, model):
+    from cache_dit.caching.block_adapters import FakeDiffusionPipeline
+
     config, calls = {"cache_backend": backend, "cache_config": settings}, []
     with engine(model, stock=True, **config) as stock:
         expected = stock.paint(steps=6)
+    FakeDiffusionPipeline._is_cached = False  # cache-dit marks the class, and would skip a second pipeline
     with engine(model, quantization="int8", **config) as running:
         running.runner.pipeline.transformer.transformer_blocks[-1].register_forward_hook(lambda *args: calls.append(1))
         image = running.paint(steps=6)

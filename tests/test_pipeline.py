@@ -83,18 +83,17 @@ def test_a_partly_resident_pipeline_gives_the_same_image_inside_its_budget(deep,
 def test_a_larger_request_evicts_and_the_blocks_come_back(estimate, deep, clean_card, monkeypatch, caplog):
     expected = paint(load_pipeline(deep, quantization="int8"), 384)
     gc.collect()
-    pipeline = tight(deep, clean_card, 96)
-    paint(pipeline)  # the scheduler keeps its timesteps on the card from now on
     if estimate == "far too low":
         monkeypatch.setattr(Footprint, "room", lambda self, request, tiled: 0)
+    pipeline = tight(deep, clean_card, 80)
+    paint(pipeline)  # the scheduler keeps its timesteps on the card from now on
     before, hooks = torch.accelerator.memory_allocated(), len(hooked(pipeline))
     for attempt in range(2):
         caplog.clear()
         assert paint(pipeline, 384) == expected
         assert (torch.accelerator.memory_allocated(), len(hooked(pipeline))) == (before, hooks)
-        assert ("Trying again" in caplog.text) == (
-            estimate == "far too low" and attempt == 0
-        )  # the second time, it knows
+        # The second time, it knows.
+        assert ("Trying again" in caplog.text) == (estimate == "far too low" and attempt == 0)
     assert sum(residency(pipeline).conveyor.moved.values()) > 0
 
 
@@ -128,11 +127,11 @@ def test_a_short_host_streams_unquantized_weights_from_their_files(deep, clean_c
     assert paint(pipeline) == expected
 
 
-def test_a_budget_that_cannot_work_is_refused_unread(deep, reads):
+def test_a_budget_that_cannot_work_is_refused_unread(deep, reads, clean_card):
     with pytest.raises(BudgetError, match=r"needs \d+ MiB.*there are 10 MiB.*raise the vram option"):
-        load_pipeline(deep, quantization="int8", vram="10MiB")
+        load_pipeline(deep, quantization="int8", vram=clean_card + 10 * MIB)
     with pytest.raises(BudgetError, match=r"does not fit the host.*cache_dir"):
-        load_pipeline(deep, quantization="int8", vram="48MiB", ram="2MiB", size="64x64")
+        load_pipeline(deep, quantization="int8", vram=clean_card + 48 * MIB, ram="2MiB", size="64x64")
     assert not reads
 
 

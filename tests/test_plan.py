@@ -11,7 +11,7 @@ from lowvram_init.room import Footprint, Request
 from lowvram_init.sizes import GIB, MIB
 from lowvram_init.units import Kind
 
-DIT = [Item("dit", Role.DIT, Kind.BLOCK, 200 * MIB, format="int8") for _ in range(32)]
+DIT = [Item("dit", Role.DIT, Kind.BLOCK, 200 * MIB, quantized=True) for _ in range(32)]
 ENCODER = [Item("encoder", Role.ENCODER, Kind.BLOCK, 100 * MIB, mappable=100 * MIB) for _ in range(30)]
 ITEMS = [*DIT, *ENCODER, Item("vae", Role.VAE, Kind.TRUNK, 600 * MIB)]
 FOOTPRINT = Footprint(dit_token=160 << 10, decoder_pixel=288, can_tile=True)

@@ -156,7 +156,7 @@ def test_a_constructor_that_moves_to_the_card_allocates_nearly_nothing(folder, c
         (ScalesAfterwards, "transformer: 1 of 8"),
         (LoadsAFileItself, "vae: 2 of 2"),
         (HidesAModule, "unlisted: 2 of 2"),
-        (UsesPretrainedValues, "text_encoder: 2 of 38"),
+        (UsesPretrainedValues, "text_encoder: 2 of 39"),
         (RunsAModel, "text_encoder: 39 of 39"),
     ],
 )

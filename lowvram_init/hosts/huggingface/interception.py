@@ -14,12 +14,13 @@ from lowvram_init.patching import patched
 # Arguments of `from_pretrained` that say how to fetch or where to put weights, which is our business now.
 _NOT_FOR_THE_MODEL = (
     "cache_dir", "force_download", "local_files_only", "token", "proxies", "use_safetensors", "low_cpu_mem_usage",
-    "device_map", "trust_remote_code", "weights_only", "disable_mmap",
+    "device_map", "trust_remote_code", "weights_only", "disable_mmap", "adapter_kwargs", "_from_auto", "_from_pipeline",
+    "_commit_hash", "tqdm_class",
 )  # fmt: skip
 # And those that change how tensors are matched. Such a model loads the ordinary way.
 _ONLY_STOCK = {
     "pretrained_model_name_or_path", "state_dict", "key_mapping", "ignore_mismatched_sizes", "output_loading_info",
-    "quantization_config",
+    "quantization_config", "_adapter_model_path", "gguf_file", "generation_config", "use_kernels",
 }  # fmt: skip
 
 
@@ -35,13 +36,14 @@ def deferring_from_pretrained(attempt: Attempt) -> Iterator[None]:
         stock = vars(base)["from_pretrained"].__func__
 
         def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            plain = len(args) == 1 and args[0] is not None and not _ONLY_STOCK & {k for k, v in kwargs.items() if v}
+            given = {key for key, value in (kwargs | (kwargs.get("adapter_kwargs") or {})).items() if value}
+            plain = len(args) == 1 and args[0] is not None and not _ONLY_STOCK & given
             if threading.get_ident() != thread or attempt.skeleton.is_paused:
                 return stock(cls, *args, **kwargs)
             if not plain:
                 with attempt.skeleton.paused():
                     return stock(cls, *args, **kwargs | {"use_safetensors": True})
-            kwargs = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_THE_MODEL}
+            kwargs = {key: value for key, value in kwargs.items() if key not in (*_NOT_FOR_THE_MODEL, *_ONLY_STOCK)}
             where = attempt.shelf.locate(args[0], kwargs.pop("subfolder", None), kwargs.pop("revision", None))
             dtypes = [parse_dtype(kwargs.pop(key, None)) for key in ("dtype", "torch_dtype")]
             fallback = None if base is PreTrainedModel else torch.get_default_dtype()
