@@ -97,6 +97,18 @@ def test_a_larger_request_evicts_and_the_blocks_come_back(estimate, deep, clean_
     assert sum(residency(pipeline).conveyor.moved.values()) > 0
 
 
+def test_blocks_stay_away_while_another_program_holds_their_memory(deep, roomy_image, clean_card):
+    pipeline = tight(deep, clean_card, 96)
+    residency(pipeline).give_way(40 * MIB)
+    other = torch.empty(40 * MIB, dtype=torch.uint8, device="softcard")
+    residency(pipeline).come_back()
+    assert hooked(pipeline)
+    assert paint(pipeline) == roomy_image
+    del other
+    assert paint(pipeline) == roomy_image
+    assert not hooked(pipeline)
+
+
 def test_a_request_that_cannot_fit_is_refused_and_the_next_is_served(deep, roomy_image, clean_card):
     pipeline = tight(deep, clean_card)
     for size in (4096, 1024):  # refused by the estimate, and after running out

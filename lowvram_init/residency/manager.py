@@ -59,16 +59,19 @@ class Residency:
         """Restore the planned placement, as far as the card allows."""
         if not self._visitors:
             return
-        planned_away = [parcel for parcel in self.parcels if parcel.away and parcel not in self._visitors]
         with torch.inference_mode(False), devices.profiled("restore"):
-            held = self.conveyor.nbytes // 2
-            # Another program may have taken the memory. The buffers shrink only for the last few, which need it.
-            with contextlib.suppress(torch.OutOfMemoryError):
+            self.suspend()  # the last blocks need the buffers' memory
+            returned = []
+            with contextlib.suppress(torch.OutOfMemoryError):  # another program may have taken some
                 while self._visitors:
-                    if (size := _buffer_size([*planned_away, *self._visitors[:-1]])) < held:
-                        self.conveyor.resize(held := size)
                     self._visitors[-1].come_back()
-                    self._visitors.pop()
+                    returned.append(self._visitors.pop())
+            while returned:
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    self.resume()
+                    break
+                returned[-1].leave()  # those that stay away need the buffers again
+                self._visitors.append(returned.pop())
             self._rewire()
 
     def _candidates(self) -> list[Parcel]:
