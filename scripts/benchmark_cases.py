@@ -123,6 +123,7 @@ def is_quantized(layer: Any) -> bool:
 
 def main(case: str, folder: str, format: str) -> None:
     run = CASES[case](Path(folder), format)
+    host_memory.empty([int(os.environ.get("BENCHMARK_PREFAULT_GIB", "0")) << 30], torch.uint8).fill_(1)
     before = host_memory.resident()
     Path("/proc/self/clear_refs").write_text("5")  # resets the kernel's record of the peak
     print("ready", flush=True)

@@ -62,7 +62,8 @@ def run_case(case: str, folder: Path, format: str, huge: bool = False, warm: boo
 def exported(dit: Path, format: str) -> Path:
     out = rig.MODELS / f"wide-dit-{format}"
     command = ["lowvram", "export", str(dit), str(out), "--quantization", format, "--device", "cpu"]
-    subprocess.run(command, env=server.environment(next_diffusers=True), check=True, capture_output=True)
+    if not out.exists():
+        subprocess.run(command, env=server.environment(next_diffusers=True), check=True, capture_output=True)
     return out
 
 
@@ -118,7 +119,12 @@ def main() -> None:
     parser.add_argument("--formats", nargs="*", choices=("int8", "fp8"), default=["int8", "fp8"])
     parser.add_argument("--repeats", type=int, default=3, help="warm runs of each case; the fastest counts")
     parser.add_argument("--skip", nargs="+", choices=("cold", "peers", "scaling"), default=[])
+    parser.add_argument(
+        "--prefault", type=int, default=0, metavar="GIB",
+        help="touch and free this much just before each case, for a virtual machine whose host takes free memory back",
+    )  # fmt: skip
     args = parser.parse_args()
+    os.environ["BENCHMARK_PREFAULT_GIB"] = str(args.prefault)
     dit = rig.pipeline("wide") / "transformer"
     size = sum(path.stat().st_size for path in dit.glob("*.safetensors"))
     print(f"The wide DiT, {mib(size)} in bf16, on {len(os.sched_getaffinity(0))} cores. Memory is above the imports'.")

@@ -12,6 +12,8 @@ import server  # noqa: E402
 
 assert "torch" not in sys.modules, "the software card must be set up before torch is imported"
 os.environ.update(server.environment(card_mib=4000) | {"TQDM_MININTERVAL": "60"})
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin on a shared core are slower than one
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest  # noqa: E402
 import torch  # noqa: E402

@@ -14,6 +14,7 @@ from lowvram_init.measure.images import psnr
 
 pytestmark = pytest.mark.slow
 PINNED = json.loads((Path(__file__).parent / "quantized_layers.json").read_text())
+FAMILIES = [name for name in PINNED if name != "qwen-image-2.1"]  # which has test_omni.py to itself
 REQUESTS = {"qwen-image-edit": {"references": 1}, "wan": {"num_frames": 5, "steps": 4}}
 
 
@@ -28,7 +29,7 @@ def quantized_checkpoint_names(model, backend):
     return {pattern: patterns.count(pattern) for pattern in sorted(set(patterns))}
 
 
-@pytest.mark.parametrize("family", [name for name in PINNED if name != "qwen-image-2.1"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_the_stock_loader(family, families):
     model, request = families[family], REQUESTS.get(family, {})
     with engine(model, stock=True) as stock:
@@ -61,10 +62,27 @@ def test_both_backends_quantize_the_pinned_layers(family, families, tiny):
 
 
 @pytest.mark.parametrize("flag", ["enable_cpu_offload", "enable_layerwise_offload"])
-@pytest.mark.parametrize("family", [name for name in PINNED if name not in ("qwen-image-2.1", "qwen-image-edit")])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "qwen-image-edit"])
 def test_a_family_works_under_upstream_offload(family, flag, families):
     model, request = families[family], REQUESTS.get(family, {})
     with engine(model, quantization="int8") as resident:
         expected = resident.paint(**request).tobytes()
     with engine(model, quantization="int8", **{flag: True}) as offloaded:
         assert [offloaded.paint(**request).tobytes() for _ in range(2)] == [expected] * 2
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "qwen-image-edit"])
+def test_a_family_streams_the_same_fp8_image_from_its_export(family, families, tmp_path, cli):
+    model, request = families[family], REQUESTS.get(family, {})
+    with tiny_z_image():
+        assert cli("export", model, tmp_path / "out", "-q", "fp8")[0] == 0
+    with engine(model) as plain:
+        unquantized = plain.paint(**request)
+    with engine(model, quantization="fp8") as on_load:
+        expected = on_load.paint(**request)
+    assert 25 <= psnr(unquantized, expected) < 100
+    with engine(tmp_path / "out") as exported:
+        stream_everything(exported.residency)
+        assert exported.paint(**request).tobytes() == expected.tobytes()
+        parcels = exported.residency.parcels
+        assert sum(parcel.host_cost for parcel in parcels) < 0.02 * sum(parcel.nbytes for parcel in parcels)

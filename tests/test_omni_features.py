@@ -71,19 +71,25 @@ def test_a_distilled_lora_is_fused_before_quantizing(model, lora):
     assert_moves_alike(expected, (image(quantization="int8"), image(quantization="int8", **fused)))
 
 
-@pytest.mark.parametrize(
-    ("backend", "settings"),
-    [("tea_cache", {"rel_l1_thresh": 1e4}), ("cache_dit", {"residual_diff_threshold": 1.0, "max_warmup_steps": 1})],
-)
-def test_a_step_cache_skips_blocks_and_works_with_them_streamed(backend, settings, model):
+CACHES = {"tea_cache": {"rel_l1_thresh": 1e9}, "cache_dit": {"residual_diff_threshold": 1.0, "max_warmup_steps": 1}}
+
+
+@pytest.mark.parametrize("backend", CACHES)
+@pytest.mark.parametrize("family", ["qwen-image", "flux", "klein", "z-image"])
+def test_a_step_cache_skips_blocks_and_works_with_them_streamed(family, backend, families):
     from cache_dit.caching.block_adapters import FakeDiffusionPipeline
 
-    config, calls = {"cache_backend": backend, "cache_config": settings}, []
-    with engine(model, stock=True, **config) as stock:
+    def cached(**config):
+        FakeDiffusionPipeline._is_cached = False  # cache-dit marks the class, and would skip a second pipeline
+        return engine(families[family], cache_backend=backend, cache_config=CACHES[backend], **config)
+
+    calls = []
+    with cached(stock=True) as stock:
         expected = stock.paint(steps=6)
-    FakeDiffusionPipeline._is_cached = False  # cache-dit marks the class, and would skip a second pipeline
-    with engine(model, quantization="int8", **config) as running:
-        running.runner.pipeline.transformer.transformer_blocks[-1].register_forward_hook(lambda *args: calls.append(1))
+    with cached(quantization="int8") as running:
+        dit = running.runner.pipeline.transformer
+        last = (dit.layers if family == "z-image" else dit.transformer_blocks)[-1]
+        last.register_forward_hook(lambda *args: calls.append(1))
         image = running.paint(steps=6)
         assert 0 < len(calls) < 6
         assert psnr(expected, image) >= 35

@@ -49,7 +49,7 @@ def tight(deep, clean_card, spare_mib=64, **arguments):
     return load_pipeline(deep, quantization="int8", vram=clean_card + spare_mib * MIB, size="64x64", **arguments)
 
 
-@pytest.mark.parametrize("family", ["flux", "sd3", "z-image", "qwen-image"])
+@pytest.mark.parametrize("family", ["flux", "sd3", "z-image", "qwen-image", "klein"])
 def test_with_no_quantization_it_equals_diffusers_and_has_no_hooks(family, families, card):
     stock = diffusers.DiffusionPipeline.from_pretrained(families[family], dtype=torch.bfloat16).to(card)
     pipeline = load_pipeline(families[family])

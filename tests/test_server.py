@@ -23,8 +23,8 @@ def test_the_demo_runs_out_of_memory_with_the_stock_loader_and_paints_with_ours(
 
 
 def test_fifty_mixed_requests_leave_memory_where_it_was(small, tmp_path):
-    statuses = {"64x64": 200, "128x128": 200, "192x128": 200, "384x384": 200, "4096x4096": 400}
-    flags = [*OURS, "--gpu-memory-utilization", "0.035", "--additional-config", '{"lowvram": {"size": "128x128"}}']
+    statuses = {"64x64": 200, "128x128": 200, "192x128": 200, "448x448": 200, "4096x4096": 400}
+    flags = [*OURS, "--gpu-memory-utilization", "0.034", "--additional-config", '{"lowvram": {"size": "128x128"}}']
     with Server(small, flags, 4000, tmp_path) as running:
         assert running.wait_until_ready(), running.first_error()
         first = {size: running.send(size) for size in statuses}
@@ -40,28 +40,30 @@ def test_fifty_mixed_requests_leave_memory_where_it_was(small, tmp_path):
         print(f"card {card} -> {running.card_mib()[0]} MiB, host {host} -> {running.host_mib()} MiB")
         assert running.card_mib()[0] == card
         assert running.host_mib() <= 1.03 * host
-        assert running.card_mib()[1] <= 140
-        assert "Streamed for 384x384" in running.log
+        assert running.card_mib()[1] <= 136
+        assert "Streamed for 448x448" in running.log
 
 
-@pytest.mark.parametrize(
-    ("flags", "sliced"),
-    [
-        (["--tensor-parallel-size", "2"], True),
-        (["--ulysses-degree", "2"], False),
-        (["--cfg-parallel-size", "2"], False),
-    ],
-    ids=["tensor", "sequence", "cfg"],
-)
-def test_two_cards_give_one_cards_image(flags, sliced, small, tmp_path):
-    guidance = {"true_cfg_scale": 4.0, "negative_prompt": "blurry"} if "--cfg-parallel-size" in flags else {}
+def test_tensor_parallel_ranks_hold_their_slices_and_give_one_cards_image(small, tmp_path):
     with engine(small, quantization="int8") as one:
-        expected = one.paint(**guidance)
+        expected = one.paint()
         whole = next(c.device_bytes for c in one.runner.loaded.report.components if c.name == "transformer") >> 20
-    with Server(small, [*OURS, *flags], 1000, tmp_path, env={"SOFTCARD_COUNT": "2"}) as running:
+    with Server(small, [*OURS, "--tensor-parallel-size", "2"], 1000, tmp_path, env={"SOFTCARD_COUNT": "2"}) as running:
         assert running.wait_until_ready(), running.first_error()
-        decibels = psnr(expected, image_of(running.send("128x128", **guidance)))
+        decibels = psnr(expected, image_of(running.send("128x128")))
         rows = [line.split() for line in running.log.splitlines() if "transformer " in line and "reference" in line]
     print(f"{decibels:.1f} dB")
     assert decibels >= 43
-    assert [int(row[-6]) < 0.6 * whole for row in rows] == [sliced] * 2
+    assert [int(row[-6]) < 0.6 * whole for row in rows] == [True, True]
+
+
+@pytest.mark.parametrize("degree", ["ulysses_degree", "cfg_parallel_size"])
+def test_sequence_and_cfg_parallelism_give_one_cards_image(degree, small, monkeypatch, capfd):
+    guidance = {"true_cfg_scale": 4.0, "negative_prompt": "blurry"} if degree == "cfg_parallel_size" else {}
+    with engine(small, quantization="int8") as one:
+        expected = one.paint(**guidance)
+    monkeypatch.setenv("SOFTCARD_COUNT", "2")
+    capfd.readouterr()
+    with engine(small, quantization="int8", lowvram={"vram": "100MiB", "size": "128x128"}, **{degree: 2}) as two:
+        assert psnr(expected, two.paint(**guidance)) >= 43
+    assert "".join(capfd.readouterr()).count("Loaded in") == 2

@@ -120,10 +120,10 @@ class Server:
         while not self._stop.wait(0.05):
             self._sample()
 
-    def send(self, request, steps=2, **fields):
+    def send(self, request, steps=2):
         """`request` is WIDTHxHEIGHT, or WIDTHxHEIGHT:N for an edit with N reference images."""
         size, _, references = request.partition(":")
-        fields |= {"prompt": "a red fox in snow", "size": size, "num_inference_steps": steps, "seed": 2301}
+        fields = {"prompt": "a red fox in snow", "size": size, "num_inference_steps": steps, "seed": 2301}
         if not references:
             return self.client.post("/v1/images/generations", json=fields)
         picture = io.BytesIO()
