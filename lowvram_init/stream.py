@@ -26,7 +26,7 @@ from lowvram_init.quant.formats import Format
 from lowvram_init.sizes import MIB
 
 CARD_SCRATCH = 112 * MIB  # for all workers together
-_CPU_CHUNK = 1 << 19  # elements: few enough to stay in a core's cache between reading and converting
+_CPU_CHUNK = 1 << 20  # elements: few enough to stay in the cache between reading and converting
 _SCRATCH_PER_ELEMENT = 9  # the stored value, its float32 copy and its code
 _MOST_WORKERS = 8
 _SAMPLED_ROWS = 16
@@ -43,6 +43,7 @@ class Task:
     label: str = ""
     must_be_finite: bool = True
     error: float = 0.0  # set by the stream: the relative error of quantizing, on a sample of rows
+    quantizer: fused.Quantizer | None = None  # set by the stream, where the fused loop can do the task
 
 
 class _Buffers:
@@ -53,11 +54,16 @@ class _Buffers:
         self._held: dict[tuple[str, torch.device], Tensor] = {}
 
     def get(self, use: str, device: torch.device, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        size, key = rows * columns * dtype.itemsize, (use, device)
-        if key not in self._held or len(self._held[key]) < size:
+        size = rows * columns * dtype.itemsize
+        return self.reserve(use, device, size)[:size].view(dtype).view(rows, columns)
+
+    def reserve(self, use: str, device: torch.device, size: int) -> Tensor:
+        """At least `size` bytes."""
+        key = (use, device)
+        if key not in self._held or self._held[key].nbytes < size:
             self._held.pop(key, None)
             self._held[key] = self._allocate(use, device, size)
-        return self._held[key][:size].view(dtype).view(rows, columns)
+        return self._held[key]
 
     def release(self) -> None:
         self._held.clear()
@@ -86,7 +92,7 @@ class Stream:
 
     def run(self, tasks: Sequence[Task]) -> None:
         for task in tasks:  # compiled here, once, and not by every worker at the same time
-            self._fused(task)
+            task.quantizer = self._fused(task)
         chunks = self._chunks(sorted(tasks, key=_file_order))
         lock, stop = threading.Lock(), threading.Event()
         errors: list[BaseException] = []
@@ -156,6 +162,9 @@ class Stream:
 
     def _convert(self, buffers: _Buffers, task: Task, start: int, count: int) -> None:
         piece, target = task.piece, task.target
+        if task.quantizer and start and isinstance(piece.source, Stored):
+            self._quantize_by_address(buffers, task, task.quantizer, piece.source, start, count)
+            return
         rows = slice(piece.target_row + start, piece.target_row + start + count)
         if target is not None:
             target = target[rows, piece.target_column : piece.target_column + piece.columns]
@@ -172,11 +181,24 @@ class Stream:
         if task.must_be_finite and values.is_floating_point() and not all_finite(values):
             raise non_finite(piece.source, task.label, values.dtype)
 
+    def _quantize_by_address(
+        self, buffers: _Buffers, task: Task, quantizer: fused.Quantizer, source: Stored, start: int, count: int
+    ) -> None:
+        """With no torch operator: on chunks this small, dispatching a few takes a fifth of the time."""
+        assert task.target is not None and task.scales is not None
+        piece, row = task.piece, task.piece.target_row + start
+        row_bytes = piece.row_length * source.dtype.itemsize
+        buffer = buffers.reserve("read", devices.CPU, count * row_bytes)
+        self._reader.read_into(memory_of(buffer)[: count * row_bytes], source, (piece.source_row + start) * row_bytes)
+        codes, scales = task.target.data_ptr() + row * piece.columns, task.scales.data_ptr() + 4 * row
+        if not quantizer(buffer.data_ptr(), codes, scales, count, piece.columns):
+            raise non_finite(source, task.label, source.dtype)
+
     def _quantize(self, buffers: _Buffers, task: Task, format: Format, start: int, codes: Tensor, out: Tensor) -> None:
         piece, device, count = task.piece, self._device, len(codes)
         rows = self._read(buffers, piece, start, count)
-        if quantizer := self._fused(task):
-            quantizer(rows.data_ptr(), codes.data_ptr(), out.data_ptr(), count, piece.columns)
+        if task.quantizer:
+            task.quantizer(rows.data_ptr(), codes.data_ptr(), out.data_ptr(), count, piece.columns)
             scales, made = out, codes
         else:
             if device != devices.CPU:

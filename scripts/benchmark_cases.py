@@ -44,6 +44,8 @@ def read_once(model: nn.Module) -> nn.Module:
 
 
 def lowvram(folder: Path, format: str) -> Load:
+    import llvmlite.binding  # noqa: F401
+
     return lambda: load(folder, quantization=format, device="cpu")
 
 

@@ -29,7 +29,7 @@ def quantized_checkpoint_names(model, backend):
     return {pattern: patterns.count(pattern) for pattern in sorted(set(patterns))}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "krea2", "ernie"])  # two that the loader was not written for
 def test_a_family_matches_the_stock_loader(family, families):
     model, request = families[family], REQUESTS.get(family, {})
     with engine(model, stock=True) as stock:

@@ -76,6 +76,17 @@ def test_quantizing_shrinks_the_block_linears_and_only_those(quantization, limit
     assert 0 < relative_error(logits(model), logits(stock)) < limit
 
 
+@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+def test_layers_of_many_chunks_get_the_same_bits_and_the_same_checks(quantization, lm, monkeypatch):
+    expected = load(lm, quantization=quantization).state_dict()
+    monkeypatch.setattr("lowvram_init.stream._CPU_CHUNK", 500)
+    state = load(lm, quantization=quantization, device="cpu").state_dict()
+    assert all(torch.equal(state[name], tensor.cpu()) for name, tensor in expected.items())
+    edit_tensors(lm / "model.safetensors", lambda tensors: tensors[K_PROJ][15, 3].fill_(float("inf")))
+    with pytest.raises(CheckpointError, match=f"'{K_PROJ}' holds NaN or infinity"):
+        load(lm, quantization=quantization, device="cpu")
+
+
 def test_t5_keeps_its_activations_in_their_dtype_under_fp8(flux):
     ours, stock = (load(flux, subfolder="text_encoder_2", quantization=q, device="cpu") for q in ("fp8", None))
     assert relative_error(ours(TOKENS)[0], stock(TOKENS)[0]) < 0.08

@@ -120,6 +120,11 @@ class Unpickles(Plain):
         torch.load(f"{self.folder}/extra.pth")
 
 
+class TrustsRemoteCode(Plain):
+    def extend(self):
+        transformers.AutoConfig.from_pretrained(f"{self.folder}/custom", trust_remote_code=True)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unusual")
@@ -173,3 +178,17 @@ def test_what_cannot_be_deferred_loads_the_ordinary_way(cls, note, folder):
 def test_a_pipeline_that_unpickles_is_refused(folder):
     with pytest.raises(CheckpointError, match=r"unpickle .*extra\.pth"):
         loaded(Unpickles, folder)
+
+
+def test_a_models_own_code_runs_only_when_the_user_asks(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path))
+    (folder / "custom").mkdir()
+    (folder / "custom/config.json").write_text(json.dumps({"auto_map": {"AutoConfig": "mine.Mine"}}))
+    code = "from transformers import PreTrainedConfig\nclass Mine(PreTrainedConfig): pass\n"
+    code += f"open({str(tmp_path / 'ran')!r}, 'w').close()\n"
+    (folder / "custom/mine.py").write_text(code)
+    with pytest.raises(CheckpointError, match=r"Mine in mine\.py.*--trust-remote-code"):
+        loaded(TrustsRemoteCode, folder)
+    assert not (tmp_path / "ran").exists()
+    loaded(TrustsRemoteCode, folder, trust_remote_code=True)
+    assert (tmp_path / "ran").exists()

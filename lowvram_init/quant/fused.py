@@ -16,8 +16,8 @@ from lowvram_init.log import logger
 from lowvram_init.quant.formats import INT8, SMALLEST_SCALE, Format
 
 LANES = 32  # a row's length must be a multiple of this
-# Addresses of the rows, the codes and the scales, then the number of rows and their length.
-Quantizer = Callable[[int, int, int, int, int], None]
+# Addresses of the rows, the codes and the scales, then the number of rows and their length. False for NaN or infinity.
+Quantizer = Callable[[int, int, int, int, int], bool]
 
 _I32, _F32 = f"<{LANES} x i32>", f"<{LANES} x float>"
 
@@ -80,13 +80,15 @@ def _program(format: Format, dtype: torch.dtype) -> str:
     return f"""
 declare {_I32} @llvm.umax.v{LANES}i32({_I32}, {_I32})
 declare {_I32} @llvm.umin.v{LANES}i32({_I32}, {_I32})
+declare i32 @llvm.umax.i32(i32, i32)
 declare i32 @llvm.vector.reduce.umax.v{LANES}i32({_I32})
 
-define void @quantize(ptr noalias %rows, ptr noalias %codes, ptr noalias %scales, i64 %count, i64 %length) {{
+define zeroext i1 @quantize(ptr noalias %rows, ptr noalias %codes, ptr noalias %scales, i64 %count, i64 %length) {{
 entry:
   br label %row
 row:
   %r = phi i64 [0, %entry], [%r.next, %row.done]
+  %worst = phi i32 [0, %entry], [%worst.next, %row.done]
   %start = mul i64 %r, %length
   %end = add i64 %start, %length
   br label %scan
@@ -101,6 +103,7 @@ scan:
   br i1 %scanning, label %scan, label %scale
 scale:
   %largest.bits = call i32 @llvm.vector.reduce.umax.v{LANES}i32({_I32} %most.next)
+  %worst.next = call i32 @llvm.umax.i32(i32 %worst, i32 %largest.bits)
   %largest = bitcast i32 %largest.bits to float
   %exact = fdiv float %largest, {_float(format.limit)}
   %tiny = fcmp olt float %exact, {_float(SMALLEST_SCALE)}
@@ -126,7 +129,8 @@ row.done:
   %more = icmp ult i64 %r.next, %count
   br i1 %more, label %row, label %exit
 exit:
-  ret void
+  %finite = icmp ult i32 %worst.next, {0x7F800000}
+  ret i1 %finite
 }}"""
 
 
@@ -142,7 +146,7 @@ def _compile(format: Format, dtype: torch.dtype) -> Quantizer:
     module.verify()
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_int64)
+    signature = ctypes.CFUNCTYPE(ctypes.c_bool, *[ctypes.c_void_p] * 3, ctypes.c_int64, ctypes.c_int64)
     function = signature(engine.get_function_address("quantize"))
     vars(function)["engine"] = engine  # it owns the machine code
     return function

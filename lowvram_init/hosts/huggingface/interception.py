@@ -1,13 +1,15 @@
-"""Make `from_pretrained` give skeletons while somebody else's constructor runs."""
+"""Take over `from_pretrained` while somebody else's constructor runs."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 
 from lowvram_init.assembly import Attempt
+from lowvram_init.errors import CheckpointError
 from lowvram_init.hosts.huggingface.models import build_deferred, parse_dtype
 from lowvram_init.patching import patched
 
@@ -22,6 +24,24 @@ _ONLY_STOCK = {
     "pretrained_model_name_or_path", "state_dict", "key_mapping", "ignore_mismatched_sizes", "output_loading_info",
     "quantization_config", "_adapter_model_path", "gguf_file", "generation_config", "use_kernels",
 }  # fmt: skip
+
+
+@contextlib.contextmanager
+def refusing_remote_code() -> Iterator[None]:
+    """Some constructors pass `trust_remote_code=True` whatever the user said."""
+    from diffusers.utils import dynamic_modules_utils
+    from transformers import dynamic_module_utils
+
+    def refuse(class_name: str, module_path: object, **options: object) -> NoReturn:
+        raise CheckpointError(
+            f"The model asks to run its own code, {class_name} in {Path(str(module_path)).name}. "
+            "If you trust it, serve it with --trust-remote-code."
+        )
+
+    with contextlib.ExitStack() as patches:
+        for module in (dynamic_modules_utils, dynamic_module_utils):
+            patches.enter_context(patched(module, "get_class_in_module", refuse))
+        yield
 
 
 @contextlib.contextmanager

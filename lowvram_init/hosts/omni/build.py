@@ -1,5 +1,6 @@
 """Build a vLLM-Omni pipeline with its own constructor, and route its checkpoints with its own `load_weights`."""
 
+import contextlib
 import fnmatch
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from lowvram_init.audit import absent_sources
 from lowvram_init.checkpoint.header import Stored
 from lowvram_init.device import CPU
 from lowvram_init.dry_run import Routes, area, dry_run
-from lowvram_init.hosts.huggingface.interception import deferring_from_pretrained
+from lowvram_init.hosts.huggingface.interception import deferring_from_pretrained, refusing_remote_code
 from lowvram_init.hosts.huggingface.models import default_dtype
 from lowvram_init.hosts.omni.linears import VllmLinears, mark_sensitive
 from lowvram_init.hosts.vllm.kernels import VLLM_KERNELS
@@ -40,7 +41,8 @@ def build(loader: Any, shelf: Shelf, options: Options, load_format: str, custom:
             ("other", Role.OTHER, built[0]),
         ]
 
-    model = assemble(shelf, parts, options.unused)
+    with contextlib.nullcontext() if loader.od_config.trust_remote_code else refusing_remote_code():
+        model = assemble(shelf, parts, options.unused)
     model.linears, model.kernels = VllmLinears(), VLLM_KERNELS
     for component in model.components:
         if component.role is Role.DIT:
