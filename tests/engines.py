@@ -75,9 +75,11 @@ def engine(model, stock=False, warm_up=False, lowvram=None, **config):
 
 def stream_everything(residency):
     """Send every block off the card, for good."""
-    residency.give_way(1 << 60)
-    residency.come_back = lambda: None
-    assert all(parcel.away for parcel in residency.parcels)
+    assert residency.parcels
+    for parcel in residency.parcels:  # not by `give_way`, which keeps blocks whose leaving would gain nothing
+        if not parcel.away:
+            parcel.leave()
+    residency._rewire()
 
 
 def pixels(image):
@@ -88,4 +90,4 @@ def paint_pipeline(pipeline, size=64, **arguments):
     """The image bytes of a diffusers pipeline."""
     pipeline.set_progress_bar_config(disable=True)
     arguments = {"generator": torch.Generator().manual_seed(0), "max_sequence_length": 16} | arguments
-    return pipeline("a fox", height=size, width=size, num_inference_steps=2, **arguments).images[0].tobytes()
+    return pipeline(prompt="a fox", height=size, width=size, num_inference_steps=2, **arguments).images[0].tobytes()

@@ -5,7 +5,7 @@ import sys
 import pytest
 import server
 
-from lowvram_init import UnsupportedError
+from lowvram_init import OptionError, UnsupportedError
 from lowvram_init.hosts import plugin
 from lowvram_init.hosts.omni import seams
 
@@ -68,3 +68,13 @@ def test_an_engine_that_bypasses_our_resolver_never_falls_back_in_silence(tiny, 
     (tmp_path / "deploy.yaml").write_text("stages:\n  - stage_id: 0\n    load_format: lowvram\n")
     with pytest.raises(UnsupportedError, match="no longer resolves"):
         AsyncOmni(model=str(tiny), deploy_config=str(tmp_path / "deploy.yaml"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stage", "load_format"), [('"0"', "lowvram"), ("0", "lowvram-init"), ("0", "lowvram.")])
+def test_a_deploy_file_that_just_misses_never_falls_back_in_silence(stage, load_format, tiny, tmp_path):
+    from vllm_omni import Omni
+
+    (tmp_path / "deploy.yaml").write_text(f"stages:\n  - stage_id: {stage}\n    load_format: {load_format}\n")
+    with pytest.raises(OptionError, match=r"deploy\.yaml seems to ask for lowvram"):
+        Omni(str(tiny), deploy_config=str(tmp_path / "deploy.yaml"))

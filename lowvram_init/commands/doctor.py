@@ -11,7 +11,7 @@ from lowvram_init import host_memory
 from lowvram_init.errors import LowVramError, first_line
 from lowvram_init.hosts.omni import seams, session
 from lowvram_init.hosts.plugin import LOAD_FORMAT
-from lowvram_init.measure.kernel_speed import relative_speed
+from lowvram_init.measure.kernel_speed import relative_speed, shape_to_time
 from lowvram_init.quant import fused
 from lowvram_init.quant.check import LayerShape, find_fault
 from lowvram_init.quant.formats import INT8
@@ -84,8 +84,7 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
         from lowvram_init.hosts.vllm.kernels import VLLM_KERNELS
 
         kernels += VLLM_KERNELS
-    width = 1024 if device == devices.CPU else 4096
-    shape = LayerShape(width, width, True, torch.bfloat16)
+    shape = shape_to_time(device)
     verdicts = sorted(_kernel_row(kernel, device, shape) for kernel in kernels)
     text = f"{table(rows, left=2)}\n\n{table([['kernel', 'verdict', 'speed against bf16'], *verdicts], left=2)}"
     return f"```text\n{text}\n```", int(bool(plugin or moved) or any("FAILS" in row[1] for row in rows))

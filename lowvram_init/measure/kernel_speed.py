@@ -27,6 +27,13 @@ def _seconds_per_call(call: Callable[[], object], device: torch.device) -> float
         calls *= 2
 
 
+def shape_to_time(device: torch.device) -> LayerShape:
+    """A DiT's layer, or a small one on a device where that would take minutes."""
+    square = torch.ones(1024, 1024, dtype=torch.bfloat16, device=device)
+    width = 4096 if _seconds_per_call(lambda: square @ square, device) < 0.002 else 512
+    return LayerShape(width, width, True, torch.bfloat16)
+
+
 @torch.no_grad()
 def relative_speed(kernel: Kernel, shape: LayerShape, device: torch.device) -> float:
     """Above 1 is faster. The input has as many tokens as the layer has inputs."""

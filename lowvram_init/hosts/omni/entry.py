@@ -34,11 +34,20 @@ def wrap_resolver(module: ModuleType) -> None:
                 "quantization": in_upstream_form(read_quantization(given["quantization"])),
             }
         resolution = stock(*args, **kwargs)
+        formats = []
         for stage in getattr(resolution, "stage_configs", ()):
             own = (kwargs.get("stage_overrides") or {}).get(str(getattr(stage, "stage_id", 0)), {})
             from_file = getattr(getattr(stage, "load_config", None), "load_format", None)
-            if (own.get("load_format") or _unless_auto(given.get("load_format")) or from_file) == LOAD_FORMAT:
+            formats.append(own.get("load_format") or _unless_auto(given.get("load_format")) or from_file)
+            if formats[-1] == LOAD_FORMAT:
                 _claim(stage)
+        path = kwargs.get("deploy_config_path")
+        meant = _asks_for_lowvram({"load_format": given.get("load_format"), "deploy_config": path})
+        if meant and LOAD_FORMAT not in formats and "load_format" not in str(kwargs.get("stage_overrides")):
+            raise OptionError(
+                f"{path or 'load_format'} seems to ask for lowvram, but no stage gets it, so the stock loader would "
+                "run. Write it exactly as lowvram, and in a deploy file under a stage_id that is a bare number."
+            )
         return resolution
 
     setattr(resolve_omni_config, _MARK, True)
@@ -134,11 +143,11 @@ def _guard(cls: Any) -> None:
 def _asks_for_lowvram(kwargs: Mapping[str, Any]) -> bool:
     """Read loosely, and without upstream's parsers, which may be what has moved."""
     if _unless_auto(kwargs.get("load_format")) is not None:
-        return bool(kwargs["load_format"] == LOAD_FORMAT)
+        return str(kwargs["load_format"]).strip().lower() == LOAD_FORMAT
     text = str(kwargs.get("stage_overrides"))
     with contextlib.suppress(OSError, TypeError):
         text += "\n" + Path(kwargs.get("deploy_config")).read_text(errors="replace")  # type: ignore[arg-type]
-    return any("load_format" in line and LOAD_FORMAT in line.partition("#")[0] for line in text.splitlines())
+    return any("load_format" in line and LOAD_FORMAT in line.partition("#")[0].lower() for line in text.splitlines())
 
 
 def _readable(model: Any, kwargs: Mapping[str, Any]) -> Any:
