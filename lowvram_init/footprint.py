@@ -54,5 +54,5 @@ def find_footprint(model: Model) -> Footprint:
         widened_layer=max((weight.tensor.nbytes for weight in model.weights() if weight.scheme), default=0),
         decoder_pixel=max((_decoder_pixel(c.module) for c in vaes), default=0),
         can_tile=any(hasattr(c.module, "use_tiling") for c in vaes),
-        video=any(isinstance(module, nn.Conv3d) for c in dits for module in c.module.modules()),
+        video=any(weight.tensor.dim() == 5 for c in dits for weight in c.weights),  # it embeds patches of frames
     )

@@ -61,6 +61,13 @@ def test_plan_refuses_500_mib_without_reading_a_weight(full, cli, reads):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", ["omni", "diffusers"])
+def test_plan_keeps_room_for_a_clip_where_the_model_makes_video(backend, families, cli):
+    out = cli("plan", families["wan"], "--vram", "8GiB", "--backend", backend, "--json")[1]
+    assert json.loads(out)["size"] == "832x480x81"
+
+
+@pytest.mark.slow
 def test_plan_builds_omnis_model_on_a_machine_with_no_card(tiny, cli):
     arguments = ["plan", str(tiny), "-q", "fp8", "--vram", "1GiB", "--json"]
     done = subprocess.run(["lowvram", *arguments], env=server.environment(), check=True, capture_output=True)
