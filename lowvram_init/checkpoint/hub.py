@@ -5,10 +5,9 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-import httpx
 import huggingface_hub as hub
 from huggingface_hub import errors
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx  # httpx2 from 2.0
 
 from lowvram_init.errors import CheckpointError, first_line
 
