@@ -54,7 +54,9 @@ def test_no_quantization_gives_the_stock_loaders_bytes(small, stock_image):
 
 @pytest.mark.parametrize(("quantization", "decibels"), [("int8", 43), ("fp8", 38)])
 def test_quantized_images_are_close(quantization, decibels, small, stock_image):
-    assert decibels <= psnr(stock_image, image_of(small, quantization=quantization)) < 100
+    found = psnr(stock_image, image_of(small, quantization=quantization))
+    print(f"{quantization}: {found:.1f} dB")
+    assert decibels <= found < 100
 
 
 def test_every_placement_gives_the_same_bytes(small, clean_card, monkeypatch, caplog):

@@ -12,7 +12,7 @@ from server import Server, environment, image_of
 from lowvram_init.measure.images import psnr
 
 pytestmark = pytest.mark.slow
-OURS = ["--load-format", "lowvram", "--quantization", "int8", "--enforce-eager"]
+OURS = ["--load-format", "lowvram", "--enforce-eager"]
 
 
 def test_the_demo_runs_out_of_memory_with_the_stock_loader_and_paints_with_ours(tmp_path):
@@ -24,7 +24,16 @@ def test_the_demo_runs_out_of_memory_with_the_stock_loader_and_paints_with_ours(
 
 def test_fifty_mixed_requests_leave_memory_where_it_was(small, tmp_path):
     statuses = {"64x64": 200, "128x128": 200, "192x128": 200, "448x448": 200, "4096x4096": 400}
-    flags = [*OURS, "--gpu-memory-utilization", "0.034", "--additional-config", '{"lowvram": {"size": "128x128"}}']
+    each = '{"transformer": {"method": "int8"}, "text_encoder": "int8"}'
+    flags = [
+        *OURS,
+        "--quantization",
+        each,
+        "--gpu-memory-utilization",
+        "0.034",
+        "--additional-config",
+        '{"lowvram": {"size": "128x128"}}',
+    ]
     with Server(small, flags, 4000, tmp_path) as running:
         assert running.wait_until_ready(), running.first_error()
         first = {size: running.send(size) for size in statuses}
@@ -48,7 +57,13 @@ def test_tensor_parallel_ranks_hold_their_slices_and_give_one_cards_image(small,
     with engine(small, quantization="int8") as one:
         expected = one.paint()
         whole = next(c.device_bytes for c in one.runner.loaded.report.components if c.name == "transformer") >> 20
-    with Server(small, [*OURS, "--tensor-parallel-size", "2"], 1000, tmp_path, env={"SOFTCARD_COUNT": "2"}) as running:
+    with Server(
+        small,
+        [*OURS, "--quantization", "int8", "--tensor-parallel-size", "2"],
+        1000,
+        tmp_path,
+        env={"SOFTCARD_COUNT": "2"},
+    ) as running:
         assert running.wait_until_ready(), running.first_error()
         decibels = psnr(expected, image_of(running.send("128x128")))
         rows = [line.split() for line in running.log.splitlines() if "transformer " in line and "reference" in line]
