@@ -1,6 +1,7 @@
 """Host memory: how much there is, how much this process holds, and how to get it without page faults."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import re
@@ -49,6 +50,12 @@ def resident() -> tuple[int, int]:
     """This process's anonymous and file-backed memory."""
     status = _figures(Path("/proc/self/status"))
     return status.get("RssAnon", status["VmRSS"]) * 1024, status.get("RssFile", 0) * 1024
+
+
+def trim() -> None:
+    """Return freed memory to the system. glibc would keep hundreds of MiB of it."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -11,7 +11,7 @@ from engines import paint_pipeline as paint
 from engines import stream_everything
 from torchao.quantization import Int8WeightOnlyConfig
 
-from lowvram_init import BudgetError, CheckpointError, load_pipeline
+from lowvram_init import BudgetError, CheckpointError, host_memory, load_pipeline
 from lowvram_init import device as devices
 from lowvram_init.plan import Place
 from lowvram_init.room import Footprint
@@ -95,6 +95,16 @@ def test_a_larger_request_evicts_and_the_blocks_come_back(estimate, deep, clean_
         # The second time, it knows.
         assert ("Trying again" in caplog.text) == (estimate == "far too low" and attempt == 0)
     assert sum(residency(pipeline).conveyor.moved.values()) > 0
+
+
+def test_freed_host_memory_goes_back_to_the_system_after_a_request(deep):
+    pipeline = load_pipeline(deep, quantization="int8")
+    paint(pipeline)
+    blocks = [b"x" * (64 << 10) for _ in range(2048)]
+    del blocks[::2]  # 64 MiB of holes, which free() cannot return
+    before = host_memory.resident()[0]
+    paint(pipeline)
+    assert host_memory.resident()[0] < before - 32 * MIB
 
 
 def test_blocks_stay_away_while_another_program_holds_their_memory(deep, roomy_image, clean_card):

@@ -34,7 +34,9 @@ def test_fifty_mixed_requests_leave_memory_where_it_was(small, tmp_path):
         "--additional-config",
         '{"lowvram": {"size": "128x128"}}',
     ]
-    with Server(small, flags, 4000, tmp_path) as running:
+    # By default, up to 64 MiB of freed memory stays on top of a thread's heap, which would pass for a leak or hide one.
+    heap = {"MALLOC_TRIM_THRESHOLD_": str(1 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+    with Server(small, flags, 4000, tmp_path, env=heap) as running:
         assert running.wait_until_ready(), running.first_error()
         first = {size: running.send(size) for size in statuses}
         assert {size: response.status_code for size, response in first.items()} == statuses

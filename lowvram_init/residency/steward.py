@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lowvram_init import device as devices
+from lowvram_init import host_memory
 from lowvram_init.errors import BudgetError
 from lowvram_init.log import logger
 from lowvram_init.residency.manager import Residency
@@ -43,7 +44,7 @@ class Steward:
 
     @contextlib.contextmanager
     def prepared(self, request: Request, margin: float) -> Iterator[None]:
-        """Make room by estimate alone, for work that cannot be tried twice. The caller brings the blocks back."""
+        """Make room by estimate alone, for work that cannot be tried twice. The caller calls `finish`."""
         room, tiled = self._first_try(request)
         self.residency.give_way(int(room * margin) - self._free())
         with self._tiling(request, tiled):
@@ -75,9 +76,13 @@ class Steward:
                 self._learned[request] = (self._free(), tiled)
                 rewind()
         finally:
-            self.residency.come_back()
+            self.finish()
             if moved := self._moved() - moved_before:
                 logger.info("Streamed for %s: %s", request, "; ".join(f"{c} {mib(size)}" for c, size in moved.items()))
+
+    def finish(self) -> None:
+        self.residency.come_back()
+        host_memory.trim()
 
     def _moved(self) -> Counter[str]:
         """The bytes that have been streamed to the card, by component."""

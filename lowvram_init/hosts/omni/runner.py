@@ -118,7 +118,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
                 with steward.prepared(request, _NO_RETRY_MARGIN):
                     return attempt()
             finally:
-                steward.residency.come_back()
+                steward.finish()
         except BudgetError as error:
             raise OmniClientError(str(error), status_code=HTTPStatus.BAD_REQUEST) from None
 
@@ -133,7 +133,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         finally:
             self._steps = {name: request for name, request in self._steps.items() if name in self.state_cache}
             if not self._steps:
-                steward.residency.come_back()
+                steward.finish()
 
     def _request(self, req: Any) -> Request:
         assert self.loaded is not None and self.loaded.plan.request is not None
