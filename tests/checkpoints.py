@@ -65,7 +65,7 @@ def edit_header(path, name, **changes):
 
 
 def relative_error(got, expected):
-    return float((got.float() - expected.float()).norm() / expected.float().norm())
+    return ((got.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
 def snapshot(folder):

@@ -23,6 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, or one worker would finish it alone."""
+    items.sort(key=lambda item: item.path.name != "test_server.py")
+
+
 def pytest_collection_finish(session):
     """vLLM collects garbage five times in each start, and walking its imports takes a second each time."""
     if any(item.get_closest_marker("slow") for item in session.items):

@@ -164,8 +164,16 @@ def test_a_pipeline_folder_points_to_its_parts(flux):
         load(flux)
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("failure", ["Ctrl-C", "disk error"])
-def test_a_load_that_is_cut_short_leaves_nothing_behind(failure, lm, clean_card, monkeypatch):
+def test_a_load_that_is_cut_short_leaves_nothing_behind(failure, lm, clean_card, monkeypatch, interruptible):
     expected, stock_read, count = logits(load(lm, quantization="int8")), Reader.read_into, iter(range(1000))
     patchable = [torch.load, vars(diffusers.ModelMixin)["from_pretrained"], torch.get_num_threads()]
     threads = set(threading.enumerate())
