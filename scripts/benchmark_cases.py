@@ -44,7 +44,7 @@ def read_once(model: nn.Module) -> nn.Module:
 
 
 def lowvram(folder: Path, format: str) -> Load:
-    import llvmlite.binding  # noqa: F401
+    import llvmlite.binding  # noqa: F401  (`load` imports it late, and imports are not timed)
 
     return lambda: load(folder, quantization=format, device="cpu")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import rig
-from rig import server
+from rig import recipe_page, server
 
 OUT = rig.ROOT / "build/trials"
 
@@ -34,9 +34,7 @@ class Trial:
 
 def recipe(path: Path) -> Trial:
     """The recipe's own command, which may not pass the recipe's own figures."""
-    text = path.read_text()
-    words = shlex.split(re.findall(r"^vllm serve .*", text, re.MULTILINE)[0])
-    figures = {name: int(value.replace(",", "")) for name, value in re.findall(r"\| (.+?) \| ([\d,]+) MiB", text)}
+    words, figures = recipe_page.read(path.read_text())
     card, host = (int(1.03 * figures[name]) for name in ("Peak on the card", "Peak on the host"))
     flags = shlex.join(words[words.index("lowvram") + 1 :])
     return Trial(figures["Free on the card"], flags, most_card_mib=card, most_host_mib=host)

@@ -7,6 +7,7 @@ ROOT = Path(__file__).resolve().parents[1]
 MODELS = ROOT / "build/models"
 sys.path.insert(0, str(ROOT / "tests/rig"))
 
+import recipe_page  # noqa: E402, F401
 import server  # noqa: E402
 
 

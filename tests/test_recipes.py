@@ -4,11 +4,11 @@ The peaks need a full-size server, so `scripts/full_size_trials.py` holds the re
 """
 
 import json
-import re
 import shlex
 from pathlib import Path
 
 import pytest
+import recipe_page
 
 from lowvram_init.sizes import MIB
 
@@ -19,8 +19,7 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 @pytest.mark.parametrize("gigabytes", [4, 8, 16, 24])
 def test_a_recipe_is_true(gigabytes, full, cli):
     text = (RECIPES / f"{gigabytes}gb.md").read_text()
-    figures = {name: int(value.replace(",", "")) for name, value in re.findall(r"\| (.+?) \| ([\d,]+) MiB", text)}
-    (command,) = map(shlex.split, re.findall(r"^vllm serve .*", text, re.MULTILINE))
+    command, figures = recipe_page.read(text)
     assert command[:6] == ["vllm", "serve", "Qwen/Qwen-Image-2.1", "--omni", "--load-format", "lowvram"]
     free = figures["Free on the card"]
     status, out, _ = cli("plan", full, *command[6:], "--vram", f"{free}MiB", "--ram", "20GiB", "--json")
