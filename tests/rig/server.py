@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import namedtuple
 from pathlib import Path
 
 import httpx
@@ -22,12 +23,13 @@ from PIL import Image
 RIG = Path(__file__).parent
 LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 LOADED = re.compile("Model runner: Initialization complete|dummy run to warm up")
+Gauge = namedtuple("Gauge", "other allocated reserved most_reserved fullest refusals lost_workspaces")
 
 
 def environment(card_mib=None, hollow=False, next_diffusers=False):
     """For a child process. With no `card_mib`, it sees the machine's own card, if any."""
     env = {key: value for key, value in os.environ.items() if not key.startswith("SOFTCARD_")} | LOCAL
-    paths = [Path(sys.prefix, "diffusers-next")] * next_diffusers + [RIG] * (card_mib is not None)
+    paths = [RIG.parents[1]] + [Path(sys.prefix, "diffusers-next")] * next_diffusers + [RIG] * (card_mib is not None)
     env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
     env.setdefault("TORCH_EXTENSIONS_DIR", str(Path(sys.prefix, "softcard-build")))
@@ -97,11 +99,24 @@ class Server:
             time.sleep(0.5)
         return False
 
-    def card_mib(self):
-        """In use now, and the most ever, on the fullest software card."""
-        gauges = [path.read_bytes() for path in Path(self._gauges.name).iterdir()]
-        now, most = zip((0, 0), *(struct.unpack("<QQ", gauge) for gauge in gauges if gauge), strict=True)
-        return max(now) >> 20, max(most) >> 20
+    def _gauge_files(self):
+        return [path for path in Path(self._gauges.name).iterdir() if path.name.isdigit() and path.stat().st_size]
+
+    def card(self):
+        """The gauge of the fullest software card. Sizes are MiB."""
+        gauges = [Gauge(*struct.unpack("<7Q", path.read_bytes())) for path in self._gauge_files()]
+        gauge = max(gauges, key=lambda gauge: gauge.most_reserved, default=Gauge(*[0] * 7))
+        return Gauge(*(size >> 20 for size in gauge[:5]), *gauge[5:])
+
+    def run_other_program(self, mib):
+        """From now on, another program holds this much of the card."""
+        for path in self._gauge_files():
+            with path.open("r+b") as gauge:
+                gauge.write(struct.pack("<Q", mib << 20))
+
+    def fail_next_attention(self, form):
+        """With one of `softcard.shortages.FORMS`."""
+        Path(self._gauges.name, "shortage").write_text(form)
 
     def host_mib(self):
         """Anonymous memory of the server and its children. Pinned memory counts; the software card does not."""
@@ -112,12 +127,12 @@ class Server:
     def _sample(self):
         with contextlib.suppress(psutil.Error, OSError):
             self.peaks["host_mib"] = max(self.peaks["host_mib"], self.host_mib())
-        self.peaks["card_mib"] = self.card_mib()[1]
+        self.peaks["card_mib"] = self.card().most_reserved
         if self.peaks["load_card_mib"] is None and LOADED.search(self.log):
             self.peaks.update(load_card_mib=self.peaks["card_mib"], load_host_mib=self.peaks["host_mib"])
 
     def _watch(self):
-        while not self._stop.wait(0.05):
+        while not self._stop.wait(0.1):
             self._sample()
 
     def send(self, request, steps=2):

@@ -21,7 +21,7 @@ def install() -> None:
         warnings.simplefilter("ignore")
         fcntl.flock(turn, fcntl.LOCK_EX)
         (folder / "lock").unlink(missing_ok=True)  # a killed build leaves it, and PyTorch would wait for ever
-        load(name, [str(Path(__file__).with_name("device.cpp"))], is_python_module=False)
+        load(name, [str(Path(__file__).with_name("device.cpp"))], ["-O1"], is_python_module=False)
     torch.utils.rename_privateuse1_backend("softcard")
     module = types.ModuleType("torch.softcard")
     memory = torch.accelerator.memory
@@ -38,7 +38,7 @@ def install() -> None:
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16, torch.float32],
         synchronize=lambda device=None: None,
-        empty_cache=lambda: None,
+        empty_cache=memory.empty_cache,
         Stream=lambda *args, **kwargs: torch.Stream("softcard"),
         Event=lambda enable_timing=False, **kwargs: torch.Event("softcard", enable_timing=enable_timing),
         current_stream=torch.accelerator.current_stream,
