@@ -55,6 +55,7 @@ def load_pipeline(
     variant: str | None = None,
     vram: str | int | None = None,
     ram: str | int | None = None,
+    reserve: str | int | None = None,
     size: str | None = None,
     ignore: Sequence[str] | None = None,
     unused: Sequence[str] | None = None,
@@ -66,7 +67,7 @@ def load_pipeline(
     Call the result as usual, and leave its placement alone: no `.to()`, and none of diffusers' offload methods.
     """
     started = time.perf_counter()
-    given = {"vram": vram, "ram": ram, "size": size, "ignore": ignore, "unused": unused}
+    given = {"vram": vram, "ram": ram, "reserve": reserve, "size": size, "ignore": ignore, "unused": unused}
     options = Options.parse(given | {"kernel": kernel, "cache_dir": cache_dir}, quantization)
     setting = Setting(devices.resolve(device))
     pipeline, built = pipelines.build(Shelf(Repository(model, revision)), options, dtype, variant)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -15,12 +14,12 @@ from torch import Tensor, nn
 from lowvram_init.audit import Audit
 from lowvram_init.checkpoint.header import Stored
 from lowvram_init.checkpoint.index import Checkpoint, open_checkpoint
-from lowvram_init.checkpoint.reader import Reader
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError, LowVramError, UnsupportedError, first_line
 from lowvram_init.model import Component, Model, Role, collect_weights
 from lowvram_init.phases import phase
 from lowvram_init.quant.formats import FORMATS
+from lowvram_init.shortage import is_shortage
 from lowvram_init.skeleton import Skeleton
 from lowvram_init.stream import all_finite, non_finite
 
@@ -61,11 +60,10 @@ class Shelf:
 
     def read(self, tensor: Stored, must_be_finite: bool = True) -> Tensor:
         """One tensor, whole, for a model that needs its values while it is built."""
-        self.repository.fetch([tensor.path])
-        with contextlib.closing(Reader()) as reader:
-            values = reader.read(tensor)
-            if tensor.format and tensor.scales:
-                values = FORMATS[tensor.format].dequantize(values, reader.read(tensor.scales), torch.float32)
+        values = self.repository.read_tensor(tensor)
+        if tensor.format and tensor.scales:
+            scales = self.repository.read_tensor(tensor.scales)
+            values = FORMATS[tensor.format].dequantize(values, scales, torch.float32)
         if must_be_finite and values.is_floating_point() and not all_finite(values):
             raise non_finite(tensor, tensor.name, values.dtype)
         return values
@@ -117,9 +115,11 @@ def assemble(shelf: Shelf, build: Callable[[Attempt], Parts], unused: Sequence[s
 def _try(attempt: Attempt, build: Callable[[Attempt], Parts], may_fail: bool) -> Model | None:
     try:
         parts = list(build(attempt))
-    except (LowVramError, torch.OutOfMemoryError):
+    except LowVramError:
         raise
     except Exception as error:  # the model's own constructor, on a config from the user's files
+        if is_shortage(error):
+            raise
         if may_fail and any(sign in str(error).lower() for sign in ("meta ", "meta!", "'meta'", "set_data")):
             return None
         attempt.audit.close()

@@ -33,6 +33,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_placement_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vram", metavar="SIZE", help="the card's budget, as in 16GiB; default: its free memory")
     parser.add_argument("--ram", metavar="SIZE", help="the host's budget; default: its available memory")
+    parser.add_argument("--reserve", metavar="SIZE", help="free card memory to leave to the desktop; default: 512MiB")
     parser.add_argument("--gpu-memory-utilization", type=float, metavar="F", help="the budget as a part of the card")
     parser.add_argument("--size", metavar="WxH", help="the request to keep room for; default: 1024x1024")
     parser.add_argument("--kernel", help="reference, w8a8, cutlass, torch, torch-unfused or triton")
@@ -57,6 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
     sub["measure"].add_argument("--plot", metavar="FILE.png", help="draw memory over time")
     sub["verify"].add_argument("--prompt", default="A red fox in the snow, a photograph")
     sub["verify"].add_argument("--steps", type=int, default=20)
+    sub["verify"].add_argument("--enforce-eager", action="store_true", help="as for vllm serve: do not compile")
     sub["verify"].add_argument("--seed", type=int, default=0)
     sub["verify"].add_argument("--out", default="lowvram-verify.png", metavar="FILE.png", help="both images")
     sub["verify"].add_argument("--reference", metavar="MODEL", help="for an export: default, the model it came from")

@@ -1,4 +1,4 @@
-"""What `torch.accelerator` lacks: the memory cap, compute capability, NVML, pinning and profiler ranges."""
+"""What `torch.accelerator` lacks: finding the card, compute capability, NVML and profiler ranges."""
 
 import contextlib
 import os
@@ -9,8 +9,6 @@ import torch
 from lowvram_init.errors import OptionError
 
 CPU = torch.device("cpu")
-
-_caps: dict[torch.device, tuple[object, float]] = {}  # who set each card's cap last, and the user's own before ours
 
 
 def find_card() -> torch.device | None:
@@ -44,60 +42,18 @@ def name(device: torch.device) -> str:
     return describe(device) if describe else device.type
 
 
-def memory(device: torch.device) -> tuple[int, int]:
-    """The bytes that this process could still fill, its allocator's cache included, and the card's total."""
-    free, total = torch.accelerator.get_memory_info(device)
-    reach = min(free + torch.accelerator.memory_reserved(device), int(total * _users_fraction(device)))
-    return max(0, reach - allocated(device)), total
-
-
-def _users_fraction(device: torch.device) -> float:
-    """A cap that was there before ours, as from PYTORCH_CUDA_ALLOC_CONF."""
-    read = getattr(torch.get_device_module(device), "get_per_process_memory_fraction", None)
-    return _caps[device][1] if device in _caps else read(device) if read else 1.0
-
-
-def allocated(device: torch.device) -> int:
-    return 0 if device == CPU else torch.accelerator.memory_allocated(device)
-
-
-def peak(device: torch.device) -> int:
-    return 0 if device == CPU else torch.accelerator.max_memory_allocated(device)
-
-
 def synchronize(device: torch.device) -> None:
     if device != CPU:
         torch.accelerator.synchronize(device)
 
 
-def release_cache(device: torch.device) -> None:
-    if device != CPU:
-        torch.accelerator.empty_cache()
-
-
-def cap(device: torch.device, limit: int) -> Callable[[], None]:
-    """Make the allocator refuse to pass `limit` bytes. The result lifts this cap, unless a later one replaced it."""
-    set_fraction = getattr(torch.get_device_module(device), "set_per_process_memory_fraction", None)
-    if set_fraction is None:
-        return lambda: None
-    before = _users_fraction(device)
-    set_fraction(min(before, limit / memory(device)[1]), device)
-    owner = _caps[device] = (object(), before)
-
-    def lift() -> None:
-        if _caps.get(device) is owner:
-            del _caps[device]
-            set_fraction(before, device)
-
-    return lift
-
-
-def pinned_bytes(size: int) -> torch.Tensor | None:
-    """Page-locked host memory, or None where the system refuses it, as WSL does past a limit."""
+def is_usable(device: torch.device) -> bool:
+    """False after a sticky error, such as an illegal address: every later call in the process then fails."""
     try:
-        return torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
+        synchronize(device)
     except RuntimeError:
-        return None
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lowvram_init.budget import FREE_MEMORY
 from lowvram_init.plan import Mode, Place, Plan
 from lowvram_init.sizes import mib, table
 from lowvram_init.units import Kind
@@ -41,6 +42,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "host_bytes": plan.host_bytes,
         "file_bytes": plan.bytes_in(Place.FILE),
         "device_budget_bytes": plan.budget.card,
+        "reserve_bytes": None if plan.budget.card is None else plan.budget.reserve,
         "host_budget_bytes": plan.budget.host,
         "size": str(plan.request) if plan.request else None,
         "estimated_request_bytes": plan.room,
@@ -60,7 +62,7 @@ def as_text(plan: Plan) -> str:
         transit = plan.device_bytes - plan.bytes_in(Place.CARD)
         card = f"Card: {mib(plan.device_bytes)} of weights" + (f" ({mib(transit)} in transit)" if transit else "")
         card += f" + {mib(plan.room)} kept for a {plan.request} request (estimate)" if plan.request else ""
-        lines.append(f"{card}, of {mib(budget.card)} ({budget.card_source})")
+        lines.append(f"{card}, of {mib(budget.card)} ({budget.card_origin})")
     lines.append(f"Host: {mib(plan.host_bytes)} of weights, of {mib(budget.host)} ({budget.host_source})")
     if plan.request:
         lines.append(f"Moved to the card in each denoising step: {mib(plan.step_bytes)}")
@@ -84,11 +86,14 @@ def refusal(plan: Plan) -> str:
             Mode.FIT: ["plan for a smaller size"] if not plan.smaller_than_usual else [],
             Mode.WHOLE: ["let blocks stream, as load_pipeline and the server do"],
         }.get(plan.mode, [f"leave out {plan.mode.value}, so that lowvram places the weights itself"])
-        cures.append("free the card" if budget.card_source == "free memory" else f"raise {budget.card_source}")
+        if budget.card_source != FREE_MEMORY:
+            cures.append(f"raise {budget.card_source}")
+        else:
+            cures += ["free the card", "set a smaller reserve"] if budget.reserve else ["free the card"]
         parts = f" ({mib(plan.device_bytes)} of weights, an estimated {mib(plan.room)} for a {plan.request} request)"
         reasons.append(
             f"It does not fit the card: it needs {mib(plan.least_card)}{parts if plan.request else ''}, and there are "
-            f"{mib(budget.card)} ({budget.card_source}). What would help: {'; '.join(cures)}."
+            f"{mib(budget.card)} ({budget.card_origin}). What would help: {'; '.join(cures)}."
         )
     if not plan.fits_host:
         cures = [*quantize, "set cache_dir, or serve a folder from `lowvram export`, so that weights stay in files"]

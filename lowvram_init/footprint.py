@@ -45,7 +45,8 @@ def find_footprint(model: Model) -> Footprint:
     dits, encoders, vaes = ([c for c in model.components if c.role is r] for r in (Role.DIT, Role.ENCODER, Role.VAE))
     stacks = {component: _stack(model, component) for component in (*dits, *encoders)}
     return Footprint(
-        dit_token=max((8 * stacks[c].width + 4 * stacks[c].widest for c in dits), default=0),
+        # Four of the twelve are modulation, which Qwen-Image-2.1 holds at full size on CUDA.
+        dit_token=max((12 * stacks[c].width + 4 * stacks[c].widest for c in dits), default=0),
         cached_token=max((2 * stacks[c].width * stacks[c].depth for c in dits if _caches_prefix(c.module)), default=0),
         # Pipelines ask for the hidden states of every layer.
         encoder_token=max(

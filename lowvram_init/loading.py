@@ -6,12 +6,12 @@ import contextlib
 import logging
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from lowvram_init import cache, explain, host_memory, placement
+from lowvram_init import allocator, cache, explain, host_memory, placement
 from lowvram_init import device as devices
 from lowvram_init.budget import find_budget
 from lowvram_init.checkpoint.reader import Reader
@@ -32,6 +32,7 @@ from lowvram_init.report import ERROR_LIMIT, ComponentReport, Report
 from lowvram_init.residency.check import check_streaming
 from lowvram_init.residency.steward import Steward
 from lowvram_init.selection import is_export, linear_weights, select
+from lowvram_init.shortage import is_shortage
 from lowvram_init.sizes import MIB
 from lowvram_init.stream import CARD_SCRATCH, Stream
 from lowvram_init.units import Unit, split
@@ -46,6 +47,7 @@ class Setting:
     ranks: int = 1  # processes that share this host's memory
     always_tiled: bool = False
     first_blocks_stay: bool = False  # for a cache that reaches into a block from outside it
+    expandable_segments: bool = True  # False for a feature that they break
     imagined: bool = False  # only a plan is wanted, perhaps for another machine
 
 
@@ -54,7 +56,7 @@ class Loaded:
     plan: Plan
     report: Report
     steward: Steward | None  # None where there is no card, or no pipeline
-    lift_cap: Callable[[], None]
+    cap: allocator.Cap
 
 
 class Load:
@@ -100,21 +102,23 @@ class Load:
     def run(self) -> Loaded:
         if not self.plan.fits:
             raise BudgetError(f"{self.model.repository.name}:\n{explain.as_text(self.plan)}")
-        device, card = self.setting.device, self._budget.card
-        # `load()` shares the process with other models, so only a pipeline's budget is enforced.
-        capped = card is not None and self.model.is_pipeline
-        limit = (card or 0) + devices.allocated(device)
-        lift_cap = devices.cap(device, limit) if capped else lambda: None
-        with self._undone_on_failure(lift_cap), torch.inference_mode(False), torch.no_grad():
+        device, card = self.setting.device, self.plan.budget.card
+        cap, held = allocator.Cap(device), allocator.allocated(device)
+        # `load()` shares the process with other models, so only a pipeline changes the allocator.
+        if card is not None and self.model.is_pipeline:
+            if self.setting.expandable_segments:
+                allocator.use_expandable_segments(device)
+            cap.set(held + card + self.plan.budget.spare)
+        with self._undone_on_failure(cap), torch.inference_mode(False), torch.no_grad():
             self._gather_files()
             logger.log(
                 logging.INFO if self.model.is_pipeline else logging.DEBUG, "Plan:\n%s", explain.as_text(self.plan)
             )
             with phase("check"):
                 kernels = self._choose_kernels()
-            report, steward = self._load(kernels, limit)
+            report, steward = self._load(kernels, cap, held)
         logger.info("%s", report)
-        return Loaded(self.plan, report, steward, lift_cap)
+        return Loaded(self.plan, report, steward, cap)
 
     def _gather_files(self) -> None:
         if self._caches and self.options.cache_dir is not None:
@@ -148,17 +152,17 @@ class Load:
             used = {kernel: weight.tensor.dtype for weight, kernel in chosen.items()}
             for kernel, dtype in (used or {REFERENCE[INT8]: torch.float32}).items():
                 check_streaming(kernel, dtype, device)
-        devices.release_cache(device)
+        allocator.release_cache(device)
         return chosen
 
-    def _load(self, kernels: dict[Weight, Kernel], limit: int) -> tuple[Report, Steward | None]:
+    def _load(self, kernels: dict[Weight, Kernel], cap: allocator.Cap, held: int) -> tuple[Report, Steward | None]:
         device, plan = self.setting.device, self.plan
         places = {unit: plan.places[item] for unit, item in self._items.items()}
         orders = {weight: _order(weight, place, device) for unit, place in places.items() for weight in unit.weights}
         trusted = is_export(self.model)
         # Leaving the card drops an export's weights. Other files are mapped only where the plan says so.
         views = {w: found for w, order in orders.items() if (trusted or order.mapped) and (found := stored_whole(w))}
-        spare = (self._budget.card or 0) - plan.bytes_in(Place.CARD)
+        spare = (plan.budget.card or 0) - plan.bytes_in(Place.CARD)
         host_peak = 0
         with contextlib.closing(Reader()) as reader:
             with ByteProgress(sum(bytes_to_read(order, trusted) for order in orders.values())) as progress:
@@ -175,12 +179,14 @@ class Load:
             components = self._count(orders, kernels)
             steward = None
             with phase("place"):
-                devices.release_cache(device)
+                allocator.release_cache(device)
+                allocator.release_pinned_cache(device)
                 if self._footprint is not None and self._budget.card is not None:
                     mapped = {weight: [reader.map(part) for part in found] for weight, found in views.items()}
                     residency = placement.settle(plan, self._items, device, mapped)
                     vaes = [c.module for c in self.model.components if c.role is Role.VAE]
-                    steward = Steward(residency, self._footprint, vaes, device, limit)
+                    steward = Steward(residency, self._footprint, vaes, device, cap, plan.budget, held)
+                    steward.finish()
         lossy = {
             f"{c.name}.{w.checkpoint_names[0]}": errors[w]
             for c in self.model.components
@@ -189,7 +195,7 @@ class Load:
         }
         host_peak = max(host_peak, host_memory.resident()[0])
         seconds = time.perf_counter() - self._started
-        return Report(components, devices.peak(device), host_peak, seconds, lossy, self.model.notes), steward
+        return Report(components, allocator.peak(device), host_peak, seconds, lossy, self.model.notes), steward
 
     def _count(self, orders: dict[Weight, Order], kernels: dict[Weight, Kernel]) -> list[ComponentReport]:
         """From the tensors themselves, not from the plan."""
@@ -207,7 +213,7 @@ class Load:
         return reports
 
     @contextlib.contextmanager
-    def _undone_on_failure(self, lift_cap: Callable[[], None]) -> Iterator[None]:
+    def _undone_on_failure(self, cap: allocator.Cap) -> Iterator[None]:
         """Free the memory at once: whoever catches the error holds this model through its traceback."""
         try:
             yield
@@ -217,9 +223,9 @@ class Load:
                     if tensor is not None and not tensor.is_meta:
                         tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
             traceback.clear_frames(error.__traceback__)
-            devices.release_cache(self.setting.device)
-            lift_cap()
-            if isinstance(error, torch.OutOfMemoryError):
+            allocator.release_cache(self.setting.device)
+            cap.lift()
+            if is_shortage(error):
                 raise BudgetError(
                     f"The card ran out of memory while {self.model.repository.name} was loading, although the plan "
                     "fitted. Another program may have taken some: free the card, or set a smaller vram."

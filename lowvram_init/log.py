@@ -24,6 +24,8 @@ if logger.level == logging.NOTSET:
 class ByteProgress(tqdm):
     monitor_interval = 0  # tqdm's monitor thread would outlive the load
 
-    def __init__(self, total: int, label: str = "Loading weights") -> None:
+    def __init__(self, total: int, label: str = "Loading weights", initial: int = 0) -> None:
         pause = 0.2 if sys.stderr.isatty() else 5.0
-        super().__init__(total=total, desc=label, unit="B", unit_scale=True, unit_divisor=1024, mininterval=pause)
+        super().__init__(
+            total=total, desc=label, initial=initial, unit="B", unit_scale=True, unit_divisor=1024, mininterval=pause
+        )

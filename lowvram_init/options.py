@@ -16,7 +16,7 @@ from lowvram_init.room import Request
 from lowvram_init.sizes import parse_size
 
 Scheme = Format | TorchaoScheme
-KEYS = ("vram", "ram", "size", "ignore", "unused", "kernel", "cache_dir")
+KEYS = ("vram", "ram", "reserve", "size", "ignore", "unused", "kernel", "cache_dir")
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class Options:
     quantization: Quantization = field(default_factory=Quantization)
     vram: int | None = None
     ram: int | None = None
+    reserve: int | None = None
     gpu_memory_utilization: float | None = None
     size: Request | None = None
     ignore: tuple[str, ...] = ()
@@ -105,6 +106,7 @@ class Options:
             quantization=parsed,
             vram=parse_size(values["vram"], "vram") if "vram" in values else None,
             ram=parse_size(values["ram"], "ram") if "ram" in values else None,
+            reserve=parse_size(values["reserve"], "reserve", may_be_zero=True) if "reserve" in values else None,
             gpu_memory_utilization=gpu_memory_utilization,
             size=Request.parse(values["size"]) if "size" in values else None,
             ignore=_patterns(values.get("ignore"), "ignore") + parsed.ignore,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from lowvram_init import allocator
 from lowvram_init.fill import final_tensors
 from lowvram_init.log import logger
 from lowvram_init.model import Role, Weight
@@ -45,14 +46,26 @@ def settle(
 
 
 def _pin(plan: Plan, parcels: Mapping[Item, Parcel]) -> None:
+    # The DiT first: it moves in every step.
+    wanted = [
+        item for item in reversed(plan.yielding) if plan.places[item] is Place.HOST and item.kind is not Kind.TABLE
+    ]
     pinned = 0
-    for item in reversed(plan.yielding):  # the DiT first: it moves in every step
-        if plan.places[item] is not Place.HOST or item.kind is Kind.TABLE:
-            continue
-        # Repacking holds the unit twice for a moment.
-        if pinned + item.nbytes > PINNABLE * plan.budget.host or plan.host_bytes + item.nbytes > plan.budget.host:
-            return
-        if not parcels[item].pin():
-            logger.info("The system pins no more than %s. The other weights stay in ordinary memory.", mib(pinned))
+    for item in wanted:
+        obstacle = _obstacle_to_pinning(plan, pinned, item)
+        if obstacle is None and not parcels[item].pin():
+            obstacle = f"The system pins no more than {mib(pinned)}"
+        if obstacle is not None:
+            rest = sum(item.nbytes for item in wanted) - pinned
+            logger.info("%s, so %s of weights stay in ordinary memory, and stream more slowly.", obstacle, mib(rest))
             return
         pinned += item.nbytes
+
+
+def _obstacle_to_pinning(plan: Plan, pinned: int, item: Item) -> str | None:
+    if not allocator.may_pin_weights():
+        return "This is WSL, and VLLM_WSL2_ENABLE_PIN_MEMORY=1 is not set"
+    # Repacking holds the unit twice for a moment.
+    if pinned + item.nbytes > PINNABLE * plan.budget.host or plan.host_bytes + item.nbytes > plan.budget.host:
+        return f"The host's budget of {mib(plan.budget.host)} leaves no room to pin more than {mib(pinned)}"
+    return None

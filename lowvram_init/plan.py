@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ from lowvram_init.model import Role
 from lowvram_init.room import Footprint, Request
 from lowvram_init.sizes import MIB
 from lowvram_init.units import Kind
+
+_PAGES = 24 * MIB  # the allocator reserves 20 MiB at a time for large tensors, and 2 MiB for small ones
+_RESERVE_STEP = 16 * MIB
 
 
 class Place(enum.Enum):
@@ -150,6 +154,29 @@ def make_plan(
     always_tiled: bool = False,
 ) -> Plan:
     """With no `request`, plan for the largest usual one that fits. With no `footprint`, for weights alone."""
+
+    def taking(spare: int) -> Plan:
+        return _plan_within(items, budget.widened(spare), mode, footprint, request, always_tiled)
+
+    def is_enough(spare: int) -> bool:
+        plan = taking(spare)
+        return plan.fits and plan.request == widest.request and plan.least_card + _PAGES <= (plan.budget.card or 0)
+
+    # The reserve shrinks, by as little as will do, before a load is refused or planned for a smaller request.
+    widest = taking(budget.spare)
+    steps = range(0, budget.spare, _RESERVE_STEP)
+    first = bisect.bisect_left(steps, True, key=is_enough)
+    return taking(steps[first]) if first < len(steps) else widest
+
+
+def _plan_within(
+    items: Sequence[Item],
+    budget: Budget,
+    mode: Mode,
+    footprint: Footprint | None,
+    request: Request | None,
+    always_tiled: bool,
+) -> Plan:
     plan = Plan(mode, budget, dict.fromkeys(items, Place.HOST))
     if budget.card is not None:
         layouts = _layouts(items, mode)
@@ -158,7 +185,8 @@ def make_plan(
             plan.least_card, (off, plan.device_bytes) = leanest[1], leanest
         else:
             _choose_request(plan, footprint, request, always_tiled, leanest[1])
-            fitting = (layout for layout in layouts if _with_slack(layout[1] + plan.room) <= budget.card)
+            needs = ((layout, layout[1] + plan.room) for layout in layouts)
+            fitting = (layout for layout, need in needs if max(_with_slack(need), need + _PAGES) <= budget.card)
             off, plan.device_bytes = next(fitting, leanest)
         plan.places = dict.fromkeys(items, Place.CARD) | dict.fromkeys(off, Place.HOST)
         plan.yielding = _yielding(items) if mode is Mode.FIT else []

@@ -12,7 +12,8 @@ _PIXELS_PER_TOKEN = 16 * 16
 _FRAMES_PER_TOKEN = 4
 _PROMPT_TOKENS = 256
 _REFERENCE_PIXELS = 1024 * 1024  # pipelines scale each reference image to about this
-# A VAE decoder's peak, in tensors the size of its last feature map. Fitted to Qwen-Image-2.1's.
+# A VAE decoder's peak, in tensors the size of its last feature map. Qwen-Image-2.1's takes 13 with an unfused norm, and
+# as many on CUDA: 10 with its fused norm, and 3 for a workspace that holds a convolution's input and output.
 _DECODER_MAPS = 14
 
 

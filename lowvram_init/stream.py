@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lowvram_init import allocator, host_memory
 from lowvram_init import device as devices
-from lowvram_init import host_memory
 from lowvram_init.checkpoint.header import Stored
 from lowvram_init.checkpoint.reader import Reader, memory_of
 from lowvram_init.errors import CheckpointError
@@ -71,7 +71,7 @@ class _Buffers:
     def _allocate(self, use: str, device: torch.device, size: int) -> Tensor:
         if device != devices.CPU:
             return torch.empty(size, dtype=torch.uint8, device=device)
-        pinned = devices.pinned_bytes(size) if self._pin and use == "read" else None
+        pinned = allocator.pinned_bytes(size) if self._pin and use == "read" else None
         return host_memory.empty([size], torch.uint8) if pinned is None else pinned
 
 

@@ -18,6 +18,8 @@ import rig
 from rig import recipe_page, server
 
 OUT = rig.ROOT / "build/trials"
+INT8, TWICE = "--quantization int8", ("1024x1024",) * 2
+MOST_CACHED_MIB = 256  # reserved and not allocated, after a request
 
 
 @dataclass
@@ -30,6 +32,8 @@ class Trial:
     most_card_mib: int | None = None
     most_host_mib: int = 20 * 1024
     dit_streams: tuple[bool | None, ...] = ()  # in each request; None for either
+    least_free_mib: int = 400  # of the card, at every moment
+    expandable: bool = True
 
 
 def recipe(path: Path) -> Trial:
@@ -37,21 +41,34 @@ def recipe(path: Path) -> Trial:
     words, figures = recipe_page.read(path.read_text())
     card, host = (int(1.03 * figures[name]) for name in ("Peak on the card", "Peak on the host"))
     flags = shlex.join(words[words.index("lowvram") + 1 :])
-    return Trial(figures["Free on the card"], flags, most_card_mib=card, most_host_mib=host)
+    return Trial(
+        figures["Free on the card"],
+        flags,
+        TWICE,
+        most_card_mib=card,
+        most_host_mib=host,
+        least_free_mib=figures["Reserve"],
+    )
 
 
-INT8, TWICE = "--quantization int8", ("1024x1024",) * 2
 TRIALS = {
     **{
         f"{format}-{kind}-offload": Trial(15_000, f"--quantization {format} --enable-{kind}-offload", TWICE)
         for kind in ("cpu", "layerwise")
         for format in ("fp8", "int8")
     },
+    **{
+        f"readme-{card}{'' if expandable else '-fixed-segments'}": Trial(
+            card, "--quantization fp8", TWICE, least_free_mib=400 if card > 4_000 else 0, expandable=expandable
+        )
+        for card in (3_072, 7_000, 11_000, 15_000)
+        for expandable in (True, False)
+    },
     "references": Trial(15_000, INT8, ("1024x1024", "1248x832:4", "1024x1024"), dit_streams=(False, None, False)),
     "utilization": Trial(81_000, f"{INT8} --gpu-memory-utilization 0.2", most_card_mib=16_200),
     "z-image": Trial(15_000, INT8, family="z-image"),
     "flux": Trial(15_000, INT8, family="flux"),
-    "export": Trial(3_072, "", exported=True, most_host_mib=3 * 1024),
+    "export": Trial(3_072, "", exported=True, most_host_mib=3 * 1024, least_free_mib=0),
     "export-20b": Trial(15_000, "", family="qwen-image", exported=True),
     **{f"recipe-{path.stem}": recipe(path) for path in sorted(rig.ROOT.glob("recipes/*gb.md"))},
 }
@@ -59,21 +76,31 @@ TRIALS = {
 
 def serve(model: Path, trial: Trial, out: Path) -> dict[str, Any]:
     flags, faults = ["--load-format", "lowvram", *shlex.split(trial.flags)], []
-    with server.Server(model, flags, trial.card_mib, out, hollow=True) as running:
+    env = {} if trial.expandable else {"PYTORCH_ALLOC_CONF": "expandable_segments:False"}
+    with server.Server(model, flags, trial.card_mib, out, hollow=True, env=env) as running:
         if not running.wait_until_ready():
             return {"faults": [f"it did not start: {running.first_error()}"]}
-        streamed = []
+        streamed, cached = [], 0
         for request in trial.requests:
             logged = len(running.log)
             if not (response := running.send(request)).is_success:
                 faults.append(f"{request} got status {response.status_code}: {response.text[:300]}")
             streamed.append("".join(re.findall(r"Streamed for .*?: (.*)", running.log[logged:])))
+            card = running.card()
+            cached = max(cached, card.reserved - card.allocated)
+    figures = {"least_free_mib": trial.card_mib - card.fullest, "cached_mib": cached, "refusals": card.refusals}
+    if figures["least_free_mib"] < trial.least_free_mib:
+        faults.append(f"the card had under {trial.least_free_mib} MiB free")
+    if cached > MOST_CACHED_MIB:
+        faults.append(f"a request left over {MOST_CACHED_MIB} MiB in the cache")
+    if card.lost_workspaces and trial.expandable:
+        faults.append(f"{card.lost_workspaces} convolutions got no workspace")
     for wanted, line in zip(trial.dit_streams, streamed, strict=False):
         if wanted not in (None, "transformer" in line):
             faults.append(f"a request streamed {line or 'nothing'}")
     limits = {"card_mib": trial.most_card_mib or trial.card_mib, "host_mib": trial.most_host_mib}
     faults += [f"{key} passed {limit}" for key, limit in limits.items() if running.peaks[key] > limit]
-    return {"faults": faults, **running.peaks, "streamed": streamed}
+    return {"faults": faults, **running.peaks, **figures, "streamed": streamed}
 
 
 def run(name: str) -> dict[str, Any]:

@@ -19,6 +19,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from lowvram_init import allocator
 from lowvram_init import device as devices
 from lowvram_init.assembly import Attempt, Parts, Shelf, assemble
 from lowvram_init.checkpoint.repository import Repository
@@ -110,15 +111,16 @@ class Checks:
         lines = []
         for format in FORMATS:
             gc.collect()
-            devices.release_cache(self.card)
+            allocator.release_cache(self.card)
             torch.accelerator.reset_peak_memory_stats(self.card)
-            held = devices.allocated(self.card)
-            lift = devices.cap(self.card, held + self.quantized_bytes + 384 * MIB)
+            held = allocator.allocated(self.card)
+            cap = allocator.Cap(self.card)
+            cap.set(held + self.quantized_bytes + 384 * MIB)
             try:
                 stack, loaded = self.load(format, self.card, Mode.WHOLE)
             finally:
-                lift()
-            above = devices.peak(self.card) - devices.allocated(self.card)
+                cap.lift()
+            above = allocator.peak(self.card) - allocator.allocated(self.card)
             require(above <= 256 * MIB, f"{format} peaked {mib(above)} above its final size")
             expected = self.load(format, devices.CPU, Mode.WHOLE)[0].state_dict()
             same = all(torch.equal(tensor.cpu(), expected[name]) for name, tensor in stack.state_dict().items())
@@ -143,7 +145,7 @@ class Checks:
                     require(all(parcel.pin() for parcel in residency.parcels if parcel.away), "pinning failed")
                 else:
                     residency.come_back()
-            loaded.lift_cap()
+            loaded.cap.lift()
         return "pageable, pinned and restored blocks"
 
     def streamed_blocks_compile(self) -> str:
@@ -160,7 +162,7 @@ class Checks:
             require((resident - eager).norm() < 0.1 * eager.norm(), f"compiling changes {format}'s output")
             loaded.steward.residency.give_way(self.quantized_bytes)
             require((stack(x) == resident).all(), f"compiled {format} blocks give other outputs when streamed")
-            loaded.lift_cap()
+            loaded.cap.lift()
         return backend
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -47,12 +48,32 @@ def card():
 def uncapped_card():
     yield
     torch.get_device_module().set_per_process_memory_fraction(1.0)
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    torch._C._accelerator_setAllocatorSettings("")
+
+
+@pytest.fixture
+def other_program():
+    """Starts one that takes all of the card but `leaving_mib`, and gives its size. None ends it."""
+
+    def run(leaving_mib):
+        torch.ops.softcard.set_other_program(0)
+        gc.collect()
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
+        size = 0 if leaving_mib is None else torch.accelerator.get_memory_info()[0] - int(leaving_mib * 2**20)
+        torch.ops.softcard.set_other_program(size)
+        return size
+
+    yield run
+    torch.ops.softcard.set_other_program(0)
 
 
 @pytest.fixture
 def clean_card():
     """The bytes that earlier tests have left on the card, with its peak reset."""
     gc.collect()
+    torch.accelerator.empty_cache()
     torch.accelerator.reset_peak_memory_stats()
     return torch.accelerator.memory_allocated()
 
@@ -72,6 +93,31 @@ def families(tmp_path_factory):
 @pytest.fixture(scope="session")
 def flux(families):
     return families["flux"]
+
+
+@pytest.fixture(scope="session")
+def deep(flux, tmp_path_factory):
+    """FLUX with 13 blocks, most of them 6.5 MiB in int8, so that weights outweigh a small request."""
+    import diffusers
+
+    folder = shutil.copytree(flux, tmp_path_factory.mktemp("deep") / "flux")
+    torch.manual_seed(0)
+    config = diffusers.FluxTransformer2DModel.load_config(flux / "transformer")
+    sizes = {"num_layers": 1, "num_single_layers": 12, "num_attention_heads": 4}
+    diffusers.FluxTransformer2DModel.from_config(config, **sizes).bfloat16().save_pretrained(folder / "transformer")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def deep_image(deep):
+    """In int8, on a roomy card."""
+    from engines import paint_pipeline
+
+    from lowvram_init import load_pipeline
+
+    image = paint_pipeline(load_pipeline(deep, quantization="int8"))
+    gc.collect()
+    return image
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import time
 
 import httpx
@@ -10,11 +11,12 @@ import huggingface_hub
 import pytest
 import torch
 from checkpoints import logits, stock_lm
+from engines import engine
 from huggingface_hub.utils import _http
 
-from lowvram_init import CheckpointError, load
+from lowvram_init import BudgetError, CheckpointError, load
 
-COMMIT = "c" * 40
+COMMITS = {"main": "c" * 40, "v2": "d" * 40}
 
 
 class CutOff(httpx.SyncByteStream):
@@ -25,6 +27,7 @@ class CutOff(httpx.SyncByteStream):
 class Hub:
     def __init__(self, folder):
         self.folder, self.fault, self.weight_bytes = folder, None, 0
+        self.downloads = set()  # whole files, as (revision, name)
 
     def __call__(self, request):
         path = request.url.path
@@ -34,6 +37,7 @@ class Hub:
             return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         if "nope" in path:
             return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        revision = "v2" if re.search(f"/(v2|{COMMITS['v2']})(/|$)", path) else "main"
         files = {str(p.relative_to(self.folder)): p for p in self.folder.rglob("*") if p.is_file()}
         if "/tree/" in path:
             entries = [
@@ -41,22 +45,25 @@ class Hub:
             ]
             return httpx.Response(200, json=entries)
         if path.startswith("/api/"):
-            return httpx.Response(200, json={"id": "org/model", "sha": COMMIT, "siblings": []})
+            return httpx.Response(200, json={"id": "org/model", "sha": COMMITS[revision], "siblings": []})
         if self.fault == "gated":
             return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
         if (name := path.split("/", 5)[5]) not in files:
             return httpx.Response(404, headers={"X-Error-Code": "EntryNotFound"})
-        return self.send(request, files[name])
+        return self.send(request, revision, name)
 
-    def send(self, request, path):
+    def send(self, request, revision, name):
+        path, commit = self.folder / name, COMMITS[revision]
         data, status = path.read_bytes(), 200
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest(), "Content-Length": str(len(data))}
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest(), "Content-Length": str(len(data))}
         if request.method == "HEAD":
             return httpx.Response(200, headers=headers)
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", "")):
             data, status = data[int(span[1]) : int(span[2]) + 1], 206
         elif self.fault == "cut" and path.suffix == ".safetensors":
             return httpx.Response(200, headers=headers, stream=CutOff())
+        else:
+            self.downloads.add((revision, name))
         self.weight_bytes += len(data) * (path.suffix == ".safetensors")
         return httpx.Response(status, headers=headers | {"Content-Length": str(len(data))}, content=data)
 
@@ -90,14 +97,24 @@ def test_plan_downloads_headers_only(backend, hub, families, cli):
 
 
 @pytest.mark.slow
-def test_the_server_takes_a_hub_id(hub, flux):
-    from engines import engine
-
-    hub.folder = flux
-    with engine(flux, quantization="int8") as local:
+@pytest.mark.parametrize("family", ["klein", "qwen-image-2.1"])
+def test_the_server_refuses_from_headers_and_then_fetches_what_it_needs_of_one_revision(
+    family, hub, families, tiny, tmp_path, capfd
+):
+    hub.folder = shutil.copytree(tiny if family == "qwen-image-2.1" else families[family], tmp_path / "published")
+    needed = {str(path.relative_to(hub.folder)) for path in hub.folder.rglob("*.safetensors")}
+    for spare in ("all-in-one.safetensors", "transformer/diffusion_pytorch_model.fp16.safetensors", "demo.png"):
+        (hub.folder / spare).write_bytes(b"must not be fetched")
+    with pytest.raises(BudgetError, match="does not fit"), engine("org/model", revision="v2", lowvram={"vram": "1MB"}):
+        pass
+    assert not [name for _, name in hub.downloads if name.endswith((".safetensors", ".png"))]
+    with engine(hub.folder, quantization="int8") as local:
         expected = local.paint().tobytes()
-    with engine("org/model", quantization="int8") as remote:
+    with engine("org/model", revision="v2", quantization="int8") as remote:
         assert remote.paint().tobytes() == expected
+    assert {name for _, name in hub.downloads if name.endswith((".safetensors", ".png"))} == needed
+    assert {revision for revision, _ in hub.downloads} == {"v2"}
+    assert re.search(r"safetensors: 100%", capfd.readouterr().err)
 
 
 @pytest.mark.parametrize(

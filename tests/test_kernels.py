@@ -2,12 +2,13 @@ import pytest
 import torch
 from checkpoints import relative_error
 from planted import FAULTS, planted
+from softcard.shortages import FORMS
 
 from lowvram_init import UnsupportedError
 from lowvram_init.hosts.vllm.kernels import VLLM_KERNELS
 from lowvram_init.quant.check import LayerShape, choose_kernels, find_fault
 from lowvram_init.quant.formats import FP8, INT8
-from lowvram_init.quant.kernels import REFERENCE, TORCH_KERNELS, candidates
+from lowvram_init.quant.kernels import REFERENCE, TORCH_KERNELS, Kernel, candidates
 from lowvram_init.residency.check import check_streaming
 from lowvram_init.residency.conveyor import Queues
 
@@ -104,3 +105,21 @@ def test_a_card_that_streams_wrongly_is_refused(card, monkeypatch):
     monkeypatch.setattr(Queues, "copy", lambda self, target, source: target[:-64].copy_(source[:-64]))
     with pytest.raises(UnsupportedError, match="streamed layer and a resident one disagree"):
         check_streaming(REFERENCE[INT8], torch.bfloat16, card)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_shortage_is_not_held_against_a_kernel(form, card):
+    def run(*args):
+        raise FORMS[form]()
+
+    with pytest.raises(type(FORMS[form]())):
+        find_fault(Kernel("cutlass", INT8, run), SQUARE, card)
+
+
+def test_a_kernel_that_leaves_the_card_unusable_stops_the_load_with_a_cure(card, monkeypatch):
+    def fail(*args):
+        monkeypatch.setattr(torch.accelerator, "synchronize", fail)
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    with pytest.raises(UnsupportedError, match=r"'cutlass' raised.*illegal memory.*\"kernel\": \"reference\""):
+        choose_kernels(INT8, [Kernel("cutlass", INT8, fail)], [SQUARE], card)

@@ -151,11 +151,11 @@ def test_a_model_whose_tensors_transformers_merges_loads_the_ordinary_way(tmp_pa
     assert len(quantized(load(tmp_path, device="cpu", quantization="int8"))) == 2 * 4
 
 
-def test_a_model_too_large_for_the_card_is_refused_unread(lm, reads):
-    filler = torch.empty(torch.accelerator.get_memory_info()[0] - 100_000, dtype=torch.uint8, device="softcard")
+def test_a_model_too_large_for_the_card_is_refused_unread(tmp_path, reads, other_program):
+    folder = write_lm(tmp_path, vocab_size=200_000)
+    other_program(leaving_mib=1)
     with pytest.raises(BudgetError, match=r"does not fit the card.*quantize to int8"):
-        load(lm)
-    del filler
+        load(folder)
     assert not reads
 
 

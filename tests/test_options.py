@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from lowvram_init import OptionError, host_memory, load
 from lowvram_init.budget import find_budget
@@ -50,9 +49,10 @@ def test_a_bad_argument_is_explained(arguments, message, lm):
 
 
 def test_the_card_budget_is_the_smallest_limit(card, clean_card):
-    free = torch.accelerator.get_memory_info()[0]
-    assert find_budget(Options(), card).card == free
-    assert find_budget(Options(vram=80 * GIB), card).card == free
+    free = 4000 * MIB - clean_card
+    assert find_budget(Options(), card).card == free - 512 * MIB
+    assert find_budget(Options.parse({"reserve": "0"}), card).card == free
+    assert find_budget(Options(vram=80 * GIB, reserve=GIB), card).card == free - GIB
     assert find_budget(Options(vram=80 * GIB), card, imagined=True).card == 80 * GIB
     assert find_budget(Options(vram=2 * GIB, gpu_memory_utilization=0.25), card).card == 1000 * MIB - clean_card
     assert find_budget(Options(ram=8 * GIB), card, ranks=2).host == 4 * GIB

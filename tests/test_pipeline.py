@@ -11,8 +11,7 @@ from engines import paint_pipeline as paint
 from engines import stream_everything
 from torchao.quantization import Int8WeightOnlyConfig
 
-from lowvram_init import BudgetError, CheckpointError, host_memory, load_pipeline
-from lowvram_init import device as devices
+from lowvram_init import BudgetError, CheckpointError, allocator, host_memory, load_pipeline
 from lowvram_init.plan import Place
 from lowvram_init.room import Footprint
 from lowvram_init.sizes import MIB
@@ -25,24 +24,6 @@ def hooked(pipeline):
 
 def residency(pipeline):
     return pipeline._lowvram.steward.residency
-
-
-@pytest.fixture(scope="module")
-def deep(flux, tmp_path_factory):
-    """FLUX with 10 blocks of 6.5 MiB in bfloat16, so that weights outweigh a small request."""
-    folder = shutil.copytree(flux, tmp_path_factory.mktemp("deep") / "flux")
-    torch.manual_seed(0)
-    config = diffusers.FluxTransformer2DModel.load_config(flux / "transformer")
-    dit = diffusers.FluxTransformer2DModel.from_config(
-        config, num_layers=1, num_single_layers=12, num_attention_heads=4
-    )
-    dit.bfloat16().save_pretrained(folder / "transformer")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def roomy_image(deep):
-    return paint(load_pipeline(deep, quantization="int8"))
 
 
 def tight(deep, clean_card, spare_mib=64, **arguments):
@@ -61,15 +42,15 @@ def test_with_no_quantization_it_equals_diffusers_and_has_no_hooks(family, famil
     assert paint(pipeline, max_sequence_length=48) == expected
 
 
-def test_a_partly_resident_pipeline_gives_the_same_image_inside_its_budget(deep, roomy_image, clean_card):
+def test_a_partly_resident_pipeline_gives_the_same_image_inside_its_budget(deep, deep_image, clean_card):
     pipeline = tight(deep, clean_card)
     plan = pipeline._lowvram.plan
     away = [parcel for parcel in residency(pipeline).parcels if parcel.away and parcel.name.startswith("transformer")]
     assert 0 < len(away) < 13
     assert all(parcel.pinned for parcel in away)
     assert abs(torch.accelerator.memory_allocated() - clean_card - plan.device_bytes) < 0.02 * plan.device_bytes
-    assert paint(pipeline) == roomy_image
-    assert torch.accelerator.max_memory_allocated() - clean_card <= 64 * MIB
+    assert paint(pipeline) == deep_image
+    assert torch.accelerator.max_memory_reserved() - clean_card <= 64 * MIB
     moved = sum(count for name, count in residency(pipeline).conveyor.moved.items() if name.startswith("transformer"))
     assert 2 * plan.step_bytes <= moved <= 2 * plan.step_bytes + 1.01 * max(parcel.nbytes for parcel in away)
     with pytest.raises(torch.OutOfMemoryError):
@@ -81,7 +62,7 @@ def test_a_partly_resident_pipeline_gives_the_same_image_inside_its_budget(deep,
 
 @pytest.mark.parametrize("estimate", ["sound", "far too low"])
 def test_a_larger_request_evicts_and_the_blocks_come_back(estimate, deep, clean_card, monkeypatch, caplog):
-    expected = paint(load_pipeline(deep, quantization="int8"), 384)
+    expected = paint(load_pipeline(deep, quantization="int8"), 448)
     gc.collect()
     if estimate == "far too low":
         monkeypatch.setattr(Footprint, "room", lambda self, request, tiled: 0)
@@ -90,7 +71,7 @@ def test_a_larger_request_evicts_and_the_blocks_come_back(estimate, deep, clean_
     before, hooks = torch.accelerator.memory_allocated(), len(hooked(pipeline))
     for attempt in range(2):
         caplog.clear()
-        assert paint(pipeline, 384) == expected
+        assert paint(pipeline, 448) == expected
         assert (torch.accelerator.memory_allocated(), len(hooked(pipeline))) == (before, hooks)
         # The second time, it knows.
         assert ("Trying again" in caplog.text) == (estimate == "far too low" and attempt == 0)
@@ -107,38 +88,39 @@ def test_freed_host_memory_goes_back_to_the_system_after_a_request(deep):
     assert host_memory.resident()[0] < before - 32 * MIB
 
 
-def test_blocks_stay_away_while_another_program_holds_their_memory(deep, roomy_image, clean_card):
-    pipeline = tight(deep, clean_card, 96)
-    residency(pipeline).give_way(40 * MIB)
-    other = torch.empty(40 * MIB, dtype=torch.uint8, device="softcard")
+def test_blocks_stay_away_while_another_program_holds_their_memory(deep, deep_image, other_program):
+    pipeline = load_pipeline(deep, quantization="int8", size="64x64", reserve=0)
+    residency(pipeline).give_way(60 * MIB)
+    other_program(leaving_mib=0)
     residency(pipeline).come_back()
+    other_program(leaving_mib=24)
     assert hooked(pipeline)
-    assert paint(pipeline) == roomy_image
-    del other
-    assert paint(pipeline) == roomy_image
+    assert paint(pipeline) == deep_image
+    other_program(None)
+    assert paint(pipeline) == deep_image
     assert not hooked(pipeline)
 
 
-def test_a_request_that_cannot_fit_is_refused_and_the_next_is_served(deep, roomy_image, clean_card):
+def test_a_request_that_cannot_fit_is_refused_and_the_next_is_served(deep, deep_image, clean_card):
     pipeline = tight(deep, clean_card)
     for size in (4096, 1024):  # refused by the estimate, and after running out
         with pytest.raises(BudgetError, match=rf"{size}x{size} does not fit.*smaller size"):
             paint(pipeline, size)
-    assert paint(pipeline) == roomy_image
+    assert paint(pipeline) == deep_image
 
 
-def test_pinning_that_fails_part_way_changes_nothing(deep, roomy_image, clean_card, monkeypatch, caplog):
-    left, stock = [45 * MIB], devices.pinned_bytes
+def test_pinning_that_fails_part_way_changes_nothing(deep, deep_image, clean_card, monkeypatch, caplog):
+    left, stock = [45 * MIB], allocator.pinned_bytes
 
     def capped(size):
         left[0] -= size
         return stock(size) if left[0] > 0 else None
 
-    monkeypatch.setattr(devices, "pinned_bytes", capped)
+    monkeypatch.setattr(allocator, "pinned_bytes", capped)
     pipeline = tight(deep, clean_card, 48)
     assert {parcel.pinned for parcel in residency(pipeline).parcels if parcel.away} == {True, False}
     assert "pins no more than" in caplog.text
-    assert paint(pipeline) == roomy_image
+    assert paint(pipeline) == deep_image
 
 
 def test_a_short_host_streams_unquantized_weights_from_their_files(deep, clean_card):

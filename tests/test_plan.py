@@ -69,3 +69,17 @@ def test_a_refusal_gives_the_need_the_budget_and_a_cure():
     assert f"needs {round(plan.least_card / MIB):,} MiB" in text
     assert "there are 6,000 MiB" in text
     assert "leave out --enable-cpu-offload" in text
+
+
+@given(st.integers(1000, 20000), st.integers(1, 12))
+def test_the_reserve_never_costs_a_load_or_its_request_and_shrinks_no_more_than_it_must(free, host_gib):
+    def plan_with(reserve, spare):
+        return make_plan(
+            ITEMS, Budget(free * MIB - reserve, host_gib * GIB, reserve=reserve, spare=spare), footprint=FOOTPRINT
+        )
+
+    without, plan = plan_with(0, 0), plan_with(512 * MIB, 512 * MIB)
+    assert (plan.fits, plan.request) == (without.fits, without.request)
+    if plan.fits and plan.budget.reserve < 512 * MIB:
+        larger = plan_with(plan.budget.reserve + 40 * MIB, 0)
+        assert not larger.fits or larger.request != plan.request

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from engines import engine
 from server import Server, environment, image_of
+from softcard.shortages import FORMS
 
 from lowvram_init.measure.images import psnr
 
@@ -22,7 +23,7 @@ def test_the_demo_runs_out_of_memory_with_the_stock_loader_and_paints_with_ours(
     assert [path.parent.name for path in tmp_path.glob("*/image.png")] == ["lowvram"]
 
 
-def test_fifty_mixed_requests_leave_memory_where_it_was(small, tmp_path):
+def test_fifty_mixed_requests_leave_memory_where_it_was_and_shortages_change_no_image(small, tmp_path):
     statuses = {"64x64": 200, "128x128": 200, "192x128": 200, "448x448": 200, "4096x4096": 400}
     each = '{"transformer": {"method": "int8"}, "text_encoder": "int8"}'
     flags = [
@@ -42,17 +43,36 @@ def test_fifty_mixed_requests_leave_memory_where_it_was(small, tmp_path):
         assert {size: response.status_code for size, response in first.items()} == statuses
         assert "4096x4096 does not fit" in first["4096x4096"].text
         running.send("64x64")
-        card, host = running.card_mib()[0], running.host_mib()
+        card, host = running.card().reserved, running.host_mib()
         for size in random.Random(0).choices(list(statuses), weights=(8, 8, 4, 1, 3), k=50):
             response = running.send(size)
             assert response.status_code == statuses[size]
             assert not response.is_success or image_of(response) == image_of(first[size])
         running.send("64x64")
-        print(f"card {card} -> {running.card_mib()[0]} MiB, host {host} -> {running.host_mib()} MiB")
-        assert running.card_mib()[0] == card
+        print(f"card {card} -> {running.card().reserved} MiB, host {host} -> {running.host_mib()} MiB")
+        assert running.card().reserved == card
         assert running.host_mib() <= 1.03 * host
-        assert running.card_mib()[1] <= 136
+        assert running.card().most_reserved <= 136
         assert "Streamed for 448x448" in running.log
+        for form in FORMS:
+            running.fail_next_attention(form)
+            logged = len(running.log)
+            assert image_of(running.send("128x128")) == image_of(first["128x128"])
+            assert "Trying again" in running.log[logged:]
+
+
+def test_another_program_takes_a_fifth_of_the_card_between_requests(small, tmp_path):
+    flags = [*OURS, "--quantization", "int8", "--additional-config", '{"lowvram": {"size": "256x256"}}']
+    with Server(small, flags, 800, tmp_path) as running:
+        assert running.wait_until_ready(), running.first_error()
+        expected, alone = image_of(running.send("256x256")), running.card()
+        assert alone.fullest <= 800 - 512
+        running.run_other_program(160)
+        assert image_of(running.send("256x256")) == expected
+        assert running.card().reserved < alone.reserved
+        running.run_other_program(0)
+        assert image_of(running.send("256x256")) == expected
+        assert running.card().allocated == alone.allocated
 
 
 def test_tensor_parallel_ranks_hold_their_slices_and_give_one_cards_image(small, tmp_path):

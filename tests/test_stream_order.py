@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 
-from lowvram_init import device as devices
+from lowvram_init import allocator
 from lowvram_init.residency import conveyor as conveyor_module
 from lowvram_init.residency.conveyor import Conveyor, Queues
 from lowvram_init.residency.manager import Residency
@@ -95,7 +95,7 @@ def run(queues, card, pinned, monkeypatch):
 @pytest.mark.parametrize("memory", ["pinned", "staged", "no pinning at all"])
 def test_no_block_is_read_early_and_no_buffer_is_reused_early(memory, card, monkeypatch):
     if memory == "no pinning at all":
-        monkeypatch.setattr(devices, "pinned_bytes", lambda size: None)
+        monkeypatch.setattr(allocator, "pinned_bytes", lambda size: None)
     queues = run(Recording(), card, memory == "pinned", monkeypatch)
     assert queues.races == []
     assert queues.overlaps > 0, "the copies must run beside the kernels, not between them"
@@ -116,8 +116,8 @@ def test_the_stand_in_notices_each_missing_wait(dropped, race, card, monkeypatch
 
 @pytest.mark.parametrize("size", [(1 << 20) + 4, 3 << 19, 1000])
 def test_pinning_asks_only_for_powers_of_two_and_wastes_under_one_percent(size, card, monkeypatch):
-    asked, stock = [], devices.pinned_bytes
-    monkeypatch.setattr(devices, "pinned_bytes", lambda size: asked.append(size) or stock(size))
+    asked, stock = [], allocator.pinned_bytes
+    monkeypatch.setattr(allocator, "pinned_bytes", lambda size: asked.append(size) or stock(size))
     values = torch.randint(-128, 127, (size,), dtype=torch.int8)
     parcel = Parcel("block", [], [values.clone()], card)
     assert parcel.pin()

@@ -75,3 +75,14 @@ def test_a_bad_tensor_is_named(spoil, message, load_lm, tmp_path):
     with pytest.raises(CheckpointError, match=message):
         load_lm(folder)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("lowvram")]
+
+
+def test_a_kernels_error_is_not_blamed_on_the_files(load_lm, tmp_path, monkeypatch):
+    from vllm import _custom_ops
+
+    def fail(*args, **kwargs):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", fail)
+    with pytest.raises(RuntimeError, match="no kernel image"):
+        load_lm(write_lm(tmp_path / "lm"), quantization="fp8")

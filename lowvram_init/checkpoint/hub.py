@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -10,8 +10,17 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx  # httpx2 from 2.0
 
 from lowvram_init.errors import CheckpointError, first_line
+from lowvram_init.log import ByteProgress, logger
+from lowvram_init.sizes import mib
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+class _DownloadProgress(ByteProgress):
+    """The Hub's own bar stays hidden where stderr is not a terminal, as under a server."""
+
+    def __init__(self, total: int, desc: str = "Downloading", initial: int = 0, **style: object) -> None:
+        super().__init__(total, desc, initial)
 
 
 class HubModel:
@@ -47,9 +56,15 @@ class HubModel:
                     break
             return bytes(data[skip : skip + count])
 
-    def download(self, name: str) -> None:
-        with self._explained(name):
-            hub.hf_hub_download(self.repo_id, name, revision=self.commit, cache_dir=self.cache_dir)
+    def download(self, names: Sequence[str]) -> None:
+        if names and self.sizes:
+            size = mib(sum(self.sizes.get(name, 0) for name in names))
+            logger.info("Downloading %s of %s, in %d files.", size, self.repo_id, len(names))
+        for name in names:
+            with self._explained(name):
+                hub.hf_hub_download(
+                    self.repo_id, name, revision=self.commit, cache_dir=self.cache_dir, tqdm_class=_DownloadProgress
+                )
 
     @contextlib.contextmanager
     def _explained(self, wanted: str) -> Iterator[None]:

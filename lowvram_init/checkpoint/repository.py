@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import codecs
+import contextlib
 import functools
 import json
 import os
@@ -13,14 +14,18 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from lowvram_init.checkpoint.foreign import refuse_single_file
 from lowvram_init.checkpoint.header import DOWNLOAD_AGAIN, Stored, foreign_file, parse_header
+from lowvram_init.checkpoint.reader import Reader
 from lowvram_init.errors import CheckpointError
 
 if TYPE_CHECKING:
     from lowvram_init.checkpoint.hub import HubModel
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_LARGEST_RANGE = 16 << 20
 
 
 class Repository:
@@ -82,11 +87,28 @@ class Repository:
         except (OSError, ValueError) as error:
             raise _unreadable(path, error) from error
 
+    def read_tensor(self, tensor: Stored) -> torch.Tensor:
+        """A small one is read from the Hub by range: its file may never be needed, if the model does not fit."""
+        if self.hub and self._is_remote(tensor.path) and 0 < tensor.nbytes <= _LARGEST_RANGE:
+            data = self.hub.read(self._hub_name(tensor.path), tensor.offset, tensor.nbytes)
+            if len(data) == tensor.nbytes:
+                return torch.frombuffer(bytearray(data), dtype=tensor.dtype).view(tensor.shape)
+        self.fetch([tensor.path])
+        with contextlib.closing(Reader()) as reader:
+            return reader.read(tensor)
+
     def fetch(self, paths: Iterable[Path]) -> None:
         """Download those of `paths` that belong to this model and are only on the Hub."""
-        for path in sorted(set(paths)):
-            if self.hub and path.is_relative_to(self.folder) and not path.exists():
-                self.hub.download(self._hub_name(path))
+        if self.hub:
+            self.hub.download([self._hub_name(path) for path in sorted(set(paths)) if self._is_remote(path)])
+
+    def remote_files(self, subfolder: str = "") -> list[Path]:
+        """What is only on the Hub, at any depth under `subfolder`."""
+        paths = (self.folder / name for name in self.hub.sizes) if self.hub else ()
+        return [path for path in paths if path.is_relative_to(self.folder / subfolder) and not path.exists()]
+
+    def _is_remote(self, path: Path) -> bool:
+        return path.is_relative_to(self.folder) and not path.exists()
 
     def _hub_name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()

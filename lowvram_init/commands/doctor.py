@@ -6,9 +6,9 @@ from importlib import metadata
 
 import torch
 
+from lowvram_init import allocator, host_memory
 from lowvram_init import device as devices
-from lowvram_init import host_memory
-from lowvram_init.errors import LowVramError, first_line
+from lowvram_init.errors import first_line
 from lowvram_init.hosts.omni import seams, session
 from lowvram_init.hosts.plugin import LOAD_FORMAT
 from lowvram_init.measure.kernel_speed import relative_speed, shape_to_time
@@ -17,6 +17,7 @@ from lowvram_init.quant.check import LayerShape, find_fault
 from lowvram_init.quant.formats import INT8
 from lowvram_init.quant.kernels import REFERENCE, TORCH_KERNELS, Kernel
 from lowvram_init.residency.check import check_streaming
+from lowvram_init.shortage import is_shortage
 from lowvram_init.sizes import mib, table
 
 _PACKAGES = ("lowvram-init", "torch", "vllm", "vllm-omni", "diffusers", "transformers", "torchao", "llvmlite", "triton")
@@ -49,14 +50,16 @@ def _kernel_row(kernel: Kernel, device: torch.device, shape: LayerShape) -> list
         if fault := find_fault(kernel, shape, device):
             return [label, f"FAILS: {fault}", ""]
         return [label, "passes", f"{relative_speed(kernel, shape, device):.2f}x"]
-    except torch.OutOfMemoryError:
+    except Exception as error:
+        if not is_shortage(error):
+            raise
         return [label, "not checked: the card is full", ""]
 
 
 def _streaming(device: torch.device) -> str:
     try:
         check_streaming(REFERENCE[INT8], torch.bfloat16, device)
-    except (LowVramError, torch.OutOfMemoryError) as error:
+    except Exception as error:  # a broken card is what this command is for
         return f"FAILS: {first_line(error)}"
     return "passes"
 
@@ -70,10 +73,10 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     if device == devices.CPU:
         rows.append(["card", "none found, so the kernels run on the CPU"])
     else:
-        (free, total), capability = devices.memory(device), devices.capability(device)
+        free, total, capability = allocator.available(device), allocator.total(device), devices.capability(device)
         nvidia = f", capability {capability[0]}.{capability[1]}, CUDA {torch.version.cuda}" if capability else ""
         rows.append(["card", f"{devices.name(device)}{nvidia}, {mib(free)} free of {mib(total)}"])
-        rows.append(["pinning", "fails" if devices.pinned_bytes(1 << 20) is None else "works"])
+        rows.append(["pinning", "fails" if allocator.pinned_bytes(1 << 20) is None else "works"])
         rows.append(["streaming", _streaming(device)])
     rows.append(["host", f"{mib(host_memory.available())} available, {len(os.sched_getaffinity(0))} cores"])
     rows.append(["CPU quantizer", "fused" if fused.quantizer(INT8, torch.bfloat16) else "torch"])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lowvram_init import device as devices
+from lowvram_init import allocator
 from lowvram_init.checkpoint import exported
 from lowvram_init.commands.target import Target
 from lowvram_init.errors import CheckpointError, OptionError
@@ -30,6 +30,7 @@ def _painter(target: Target) -> Iterator[tuple[Any, Loaded, Paint]]:
     args = target.args
     if target.uses_omni:
         config = target.omni_config(stock=True) | {"additional_config": {"lowvram": target.given}}
+        config["enforce_eager"] = args.enforce_eager
         config |= {} if target.utilization is None else {"gpu_memory_utilization": target.utilization}
         with session.open_engine(target.repository, **config) as (runner, generate):
             yield runner.pipeline, runner.loaded, lambda size: generate(args.prompt, size, args.steps, args.seed)
@@ -43,6 +44,7 @@ def _painter(target: Target) -> Iterator[tuple[Any, Loaded, Paint]]:
 def _reference(target: Target) -> Target:
     """The same options on the unquantized model."""
     changes: dict[str, Any] = dict.fromkeys(("quantization", "ignore", "kernel", "cache_dir"))
+    changes["enforce_eager"] = True  # its layers are watched one by one
     repository, named = target.repository, target.args.reference
     if exported.MANIFEST in repository.names():
         manifest = exported.read_manifest(repository, repository.folder)
@@ -73,7 +75,7 @@ def _paint(target: Target, size: Request | None, losses: LayerLosses, is_referen
         counter = NonFiniteCounter()
         with counter.watching(parts.values()), losses.watching(parts if is_reference else {}):
             image = images.first_picture(paint(size))
-        loaded.lift_cap()
+        loaded.cap.lift()
     return image, counter.count, size
 
 
@@ -86,7 +88,8 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     out, reference, losses = target.output_file(args.out), _reference(target), LayerLosses()
     quantized, non_finite, size = _paint(target, target.options.size, losses, is_reference=False)
     gc.collect()
-    devices.release_cache(target.device)
+    allocator.release_cache(target.device)
+    allocator.release_pinned_cache(target.device)
     original, original_non_finite, _ = _paint(reference, size, losses, is_reference=True)
     images.side_by_side(original, quantized).save(out)
     result = images.compare(original, quantized, non_finite + original_non_finite)

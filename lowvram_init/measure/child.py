@@ -5,11 +5,10 @@ import contextlib
 import json
 from typing import Any
 
-import torch
 from torch import nn
 
+from lowvram_init import allocator, phases
 from lowvram_init import device as devices
-from lowvram_init import phases
 from lowvram_init.commands.target import Target
 from lowvram_init.errors import LowVramError, first_line
 from lowvram_init.hosts.omni import session
@@ -17,6 +16,7 @@ from lowvram_init.loading import Loaded
 from lowvram_init.measure import baseline
 from lowvram_init.measure.probe import Probe
 from lowvram_init.quant.torchao_engine import plain_tensors
+from lowvram_init.shortage import is_shortage
 
 Sizes = dict[str, dict[str, int]]
 
@@ -38,8 +38,8 @@ def _counted(modules: dict[str, nn.Module]) -> Sizes:
 
 def _load(target: Target, is_stock: bool, held: contextlib.ExitStack) -> tuple[Any, Sizes]:
     if is_stock and target.device != devices.CPU:  # the same budget for both
-        total = devices.memory(target.device)[1]
-        devices.cap(target.device, min(target.options.vram or total, int(total * (target.utilization or 1))))
+        total = allocator.total(target.device)
+        allocator.Cap(target.device).set(min(target.options.vram or total, int(total * (target.utilization or 1))))
     if target.uses_omni:
         worker = held.enter_context(session.open_worker(target.repository, is_stock, **target.omni_config(is_stock)))
         worker.load_model()
@@ -67,13 +67,14 @@ def main(job_text: str) -> None:
             phases.listener.set(probe.phase)
             with probe.sampling():
                 _kept, end["components"] = _load(target, job["stock"], held)
-        except torch.OutOfMemoryError:
-            end["outcome"] = "out of card memory"
         except LowVramError as error:
             end |= {"outcome": "failed", "error": str(error)}
         except Exception as error:
-            if not job["stock"]:
+            if is_shortage(error):
+                end["outcome"] = "out of card memory"
+            elif job["stock"]:  # the stock loader's failure is a result
+                end |= {"outcome": "failed", "error": first_line(error)}
+            else:
                 raise
-            end |= {"outcome": "failed", "error": first_line(error)}  # the stock loader's failure is a result
         journal.write(json.dumps(end) + "\n")
         journal.flush()

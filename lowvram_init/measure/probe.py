@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 import torch
 
+from lowvram_init import allocator, host_memory
 from lowvram_init import device as devices
-from lowvram_init import host_memory
 
 _INTERVAL = 0.01
 
@@ -29,7 +29,7 @@ class Probe:
 
     def sample(self) -> None:
         anonymous, file = host_memory.resident()
-        card = {"device": devices.allocated(self._device), "device_peak": devices.peak(self._device)}
+        card = {"device": allocator.allocated(self._device), "device_peak": allocator.peak(self._device)}
         self.write("sample", anonymous=anonymous, file=file, nvml=self._nvml() if self._nvml else None, **card)
 
     @contextlib.contextmanager

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowvram_init.errors import first_line
+from lowvram_init import device as devices
+from lowvram_init.errors import UnsupportedError, first_line
 from lowvram_init.log import logger
 from lowvram_init.quant.formats import Format
 from lowvram_init.quant.kernels import REFERENCE, Kernel
+from lowvram_init.shortage import is_shortage
 
 ROWS = (1, 33, 1031)  # libraries switch tile sizes with the row count, and odd counts leave a ragged tile
 TOLERANCE = 0.03  # of each output row; rounding alone stays under 0.01
@@ -66,9 +68,14 @@ def find_fault(kernel: Kernel, shape: LayerShape, device: torch.device) -> str |
                 return f"it gave {got.dtype} of shape {list(got.shape)} for {where}"
             if not got.isfinite().all():
                 return f"it gave NaN or infinity for {where}"
-        except torch.OutOfMemoryError:
-            raise  # not the kernel's fault, and passing it over would make pixels depend on free memory
         except Exception as error:  # libraries, drivers and compilers raise every type there is
+            if is_shortage(error):
+                raise  # not the kernel's fault, and passing it over would make pixels depend on free memory
+            if not devices.is_usable(device):
+                raise UnsupportedError(
+                    f"The {kernel.format.name} kernel {kernel.name!r} raised {first_line(error)} for {where}, and the "
+                    'card is now unusable in this process. Start again with "kernel": "reference", or another one.'
+                ) from error
             return f"it raised {first_line(error)} for {where}"
         expected = REFERENCE[kernel.format].run(x, codes, scales, bias if shape.bias else None)
         size = torch.linalg.vector_norm(expected, dim=-1, dtype=torch.float32)

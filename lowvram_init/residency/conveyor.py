@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowvram_init import allocator
 from lowvram_init import device as devices
 from lowvram_init.residency.parcel import Parcel
 from lowvram_init.sizes import MIB
@@ -105,7 +106,7 @@ class Conveyor:
     def _copy_through_stages(self, target: Tensor, source: Tensor) -> None:
         """Only pinned memory copies in the background, so pageable and mapped bytes pass through some."""
         if self._stages is None:
-            buffers = [devices.pinned_bytes(STAGE_BYTES) for _ in range(2)]
+            buffers = [allocator.pinned_bytes(STAGE_BYTES) for _ in range(2)]
             self._stages = [_Slot(buffer, self._queues.mark_copies()) for buffer in buffers if buffer is not None]
         if not self._stages:
             self._queues.copy(target, source)

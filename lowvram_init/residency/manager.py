@@ -1,6 +1,5 @@
 """Which parcels are on the card, and the hooks that fetch the others."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from lowvram_init import device as devices
 from lowvram_init.residency.conveyor import Conveyor
 from lowvram_init.residency.parcel import Parcel
+from lowvram_init.shortage import suppress_shortage
 
 
 class Residency:
@@ -55,6 +55,10 @@ class Residency:
                 self._rewire()
         return bool(leaving)
 
+    @property
+    def evicted_bytes(self) -> int:
+        return sum(parcel.nbytes for parcel in self._visitors)
+
     def come_back(self) -> None:
         """Restore the planned placement, as far as the card allows."""
         if not self._visitors:
@@ -62,12 +66,12 @@ class Residency:
         with torch.inference_mode(False), devices.profiled("restore"):
             self.suspend()  # the last blocks need the buffers' memory
             returned = []
-            with contextlib.suppress(torch.OutOfMemoryError):  # another program may have taken some
+            with suppress_shortage():  # another program may have taken some
                 while self._visitors:
                     self._visitors[-1].come_back()
                     returned.append(self._visitors.pop())
             while returned:
-                with contextlib.suppress(torch.OutOfMemoryError):
+                with suppress_shortage():
                     self.resume()
                     break
                 returned[-1].leave()  # those that stay away need the buffers again

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lowvram_init import device as devices
-from lowvram_init import host_memory
+from lowvram_init import allocator, host_memory
 
 _ALIGNMENT = 256  # what matmul libraries ask of a weight's address
 
@@ -75,7 +74,7 @@ class Parcel:
         packed, offset = [], 0
         for bit in reversed(range(size.bit_length())):
             if size >> bit & 1:
-                if (data := devices.pinned_bytes(1 << bit)) is None:
+                if (data := allocator.pinned_bytes(1 << bit)) is None:
                     return False
                 packed.append(Segment(offset, data[: self.nbytes - offset]))
                 offset += 1 << bit

@@ -61,6 +61,8 @@ def deferring_from_pretrained(attempt: Attempt) -> Iterator[None]:
             if threading.get_ident() != thread or attempt.skeleton.is_paused:
                 return stock(cls, *args, **kwargs)
             if not plain:
+                repository = attempt.shelf.repository
+                repository.fetch(repository.remote_files(kwargs.get("subfolder") or ""))
                 with attempt.skeleton.paused():
                     return stock(cls, *args, **kwargs | {"use_safetensors": True})
             kwargs = {key: value for key, value in kwargs.items() if key not in (*_NOT_FOR_THE_MODEL, *_ONLY_STOCK)}

@@ -109,7 +109,7 @@ def attend(pipeline: Any, loaded: Loaded) -> Any:
 
     pipeline._lowvram = loaded  # on the instance: a class lives until the collector runs, and would keep the weights
     pipeline.__class__ = type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
-    weakref.finalize(pipeline, loaded.lift_cap).atexit = False
+    weakref.finalize(pipeline, loaded.cap.lift).atexit = False
     return pipeline
 
 

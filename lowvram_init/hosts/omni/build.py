@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase
+from vllm_omni.diffusion import registry
 from vllm_omni.diffusion.offloader.module_collector import ModuleDiscovery
 
 from lowvram_init.assembly import Attempt, Parts, Shelf, assemble
@@ -14,12 +15,14 @@ from lowvram_init.audit import absent_sources
 from lowvram_init.checkpoint.header import Stored
 from lowvram_init.device import CPU
 from lowvram_init.dry_run import Routes, area, dry_run
+from lowvram_init.errors import CheckpointError
 from lowvram_init.hosts.huggingface.interception import deferring_from_pretrained, refusing_remote_code
 from lowvram_init.hosts.huggingface.models import default_dtype
 from lowvram_init.hosts.omni.linears import VllmLinears, mark_sensitive
 from lowvram_init.hosts.vllm.kernels import VLLM_KERNELS
 from lowvram_init.model import Model, Role
 from lowvram_init.options import Options
+from lowvram_init.patching import patched
 
 
 def build(loader: Any, shelf: Shelf, options: Options, load_format: str, custom: str | None) -> tuple[Any, Model]:
@@ -29,7 +32,9 @@ def build(loader: Any, shelf: Shelf, options: Options, load_format: str, custom:
     def parts(attempt: Attempt) -> Parts:
         built.clear()
         with default_dtype(loader.od_config.dtype):
-            with attempt.skeleton.building(), deferring_from_pretrained(attempt):
+            # Wan's fast path tests its kernels where the VAE is, so the runner installs it after the load.
+            fast_path_later = patched(registry, "_apply_wan_vae_fastpath_if_enabled", lambda *args: None)
+            with attempt.skeleton.building(), deferring_from_pretrained(attempt), fast_path_later:
                 built.append(loader._init_from_load_format(load_format, CPU, custom))
             _Router(attempt, built[0], loader.od_config.parallel_config).run()
         found = ModuleDiscovery.discover(built[0])
@@ -42,7 +47,15 @@ def build(loader: Any, shelf: Shelf, options: Options, load_format: str, custom:
         ]
 
     with contextlib.nullcontext() if loader.od_config.trust_remote_code else refusing_remote_code():
-        model = assemble(shelf, parts, options.unused)
+        try:
+            model = assemble(shelf, parts, options.unused)
+        except CheckpointError as error:
+            # A constructor that opens files by itself does not say which, so it gets them all.
+            remote = shelf.repository.remote_files()
+            if not remote or shelf.headers_only or not isinstance(error.__cause__, OSError | ValueError):
+                raise
+            shelf.repository.fetch(remote)
+            model = assemble(shelf, parts, options.unused)
     model.linears, model.kernels = VllmLinears(), VLLM_KERNELS
     for component in model.components:
         if component.role is Role.DIT:

@@ -8,16 +8,22 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lowvram_init.errors import LowVramError, OptionError, UnsupportedError
 from lowvram_init.hosts.omni import seams
 from lowvram_init.hosts.plugin import LOAD_FORMAT
 
+if TYPE_CHECKING:
+    from lowvram_init.checkpoint.repository import Repository
+
 RUNNER = "lowvram_init.hosts.omni.runner.LowVramRunner"
 # The stage's own field has a default, which hides whether the user gave the flag.
 UTILIZATION_KEY = "lowvram_gpu_memory_utilization"
+_HUB_KEY = "lowvram_hub_model"
 _MARK = "lowvram_wrapper"
+_DOWNLOAD_SECONDS = 7 * 24 * 3600
+_hub_models: dict[str, list[str]] = {}  # the id and the commit behind each snapshot folder that upstream was given
 
 
 def wrap_resolver(module: ModuleType) -> None:
@@ -40,7 +46,7 @@ def wrap_resolver(module: ModuleType) -> None:
             from_file = getattr(getattr(stage, "load_config", None), "load_format", None)
             formats.append(own.get("load_format") or _unless_auto(given.get("load_format")) or from_file)
             if formats[-1] == LOAD_FORMAT:
-                _claim(stage)
+                _claim(stage, str(args[0] if args else kwargs.get("model")))
         path = kwargs.get("deploy_config_path")
         meant = _asks_for_lowvram({"load_format": given.get("load_format"), "deploy_config": path})
         if meant and LOAD_FORMAT not in formats and "load_format" not in str(kwargs.get("stage_overrides")):
@@ -88,7 +94,7 @@ def in_upstream_form(value: Any) -> Any:
     return value if isinstance(value, str) else one(value)
 
 
-def _claim(stage: Any) -> None:
+def _claim(stage: Any, model: str) -> None:
     from lowvram_init.options import Options
 
     if not hasattr(stage, "stage_type"):
@@ -105,7 +111,18 @@ def _claim(stage: Any) -> None:
         raise UnsupportedError(f"diffusion_model_runner_cls={runner!r} replaces lowvram's runner. Leave one out.")
     Options.parse(extra.get(LOAD_FORMAT), gpu_memory_utilization=utilization)  # fail before any worker starts
     config.diffusion_model_runner_cls = RUNNER
-    config.additional_config = extra | {UTILIZATION_KEY: utilization}
+    config.additional_config = extra | {UTILIZATION_KEY: utilization, _HUB_KEY: _hub_models.get(model)}
+
+
+def open_repository(config: Any) -> "Repository":
+    """In a worker: the model that the user named, which `config.model` may only stand in for."""
+    from lowvram_init.checkpoint.repository import Repository
+
+    if hub_model := config.additional_config.get(_HUB_KEY):
+        repository = Repository(*hub_model)
+        config.model = str(repository.folder)  # a worker on another host has its own cache
+        return repository
+    return Repository(config.model, config.revision)
 
 
 def guard_engine(module: ModuleType) -> None:
@@ -150,15 +167,39 @@ def _asks_for_lowvram(kwargs: Mapping[str, Any]) -> bool:
     return any("load_format" in line and LOAD_FORMAT in line.partition("#")[0].lower() for line in text.splitlines())
 
 
-def _readable(model: Any, kwargs: Mapping[str, Any]) -> Any:
+def _readable(model: Any, kwargs: dict[str, Any]) -> Any:
     """Folders that lowvram takes and upstream's own readers do not: `~`, a cache entry, byte-order marks."""
     from lowvram_init.checkpoint.index import refuse_quantized_components
     from lowvram_init.checkpoint.repository import Repository
 
     local = os.path.exists(os.path.expanduser(model)) or str(model).startswith(("/", ".", "~"))
-    if not local or (os.path.isfile(model) and kwargs.get("model_class_name")):
+    if not local:
+        return _without_weights(model, kwargs)
+    if os.path.isfile(model) and kwargs.get("model_class_name"):
         return model
     repository = Repository(model, kwargs.get("revision"))
     refuse_quantized_components(repository)
     folder = repository.readable_folder
     return model if folder == Path(os.path.abspath(model)) else str(folder)
+
+
+def _without_weights(model: str, kwargs: dict[str, Any]) -> str:
+    """A Hub pipeline's snapshot, with its small files only.
+
+    Given the id, upstream would download every file of `main`, in silence, before we could say that it does not fit.
+    """
+    from vllm import envs
+
+    from lowvram_init.checkpoint.index import refuse_quantized_components
+    from lowvram_init.checkpoint.repository import Repository
+
+    if "://" in model or envs.VLLM_USE_MODELSCOPE:
+        return model
+    repository = Repository(model, kwargs.get("revision"))
+    if repository.hub is None or "model_index.json" not in repository.names():
+        return model  # other layouts are opened in ways that only their own code knows
+    refuse_quantized_components(repository)
+    if repository.remote_files():  # the download now counts as part of a stage's start
+        kwargs.update(init_timeout=_DOWNLOAD_SECONDS, stage_init_timeout=_DOWNLOAD_SECONDS)
+    _hub_models[str(repository.folder)] = [model, repository.hub.commit]
+    return str(repository.folder)

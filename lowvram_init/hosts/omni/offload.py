@@ -9,6 +9,7 @@ from vllm_omni.diffusion.offloader.config import resolve_offload
 from vllm_omni.diffusion.offloader.offload_plan import OffloadPlan, get_offload_plan
 from vllm_omni.diffusion.offloader.sequential_backend import SequentialOffloadHook
 
+from lowvram_init import allocator
 from lowvram_init.log import logger
 from lowvram_init.model import Model, Role
 from lowvram_init.placement import PINNABLE
@@ -28,7 +29,8 @@ def prepare(config: Any, pipeline: Any, model: Model, plan: Plan) -> Homes:
         sizes = [parameter.nbytes for parameter in pipeline.parameters() if parameter.is_cpu]
     pinned = sum(1 << (size - 1).bit_length() for size in sizes)  # the pinned allocator rounds up
     resolved = resolve_offload(config)
-    if resolved.pin_memory and (pinned > PINNABLE * plan.budget.host or plan.bytes_in(Place.FILE)):
+    affordable = pinned <= PINNABLE * plan.budget.host and not plan.bytes_in(Place.FILE)
+    if resolved.pin_memory and not (affordable and allocator.may_pin_weights()):
         logger.info(
             "Offloading without pinning, which would lock %s of the host's %s.", mib(pinned), mib(plan.budget.host)
         )

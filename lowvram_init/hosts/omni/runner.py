@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from vllm.config import LoadConfig
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm_omni.diffusion import registry
 from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
 from vllm_omni.diffusion.worker import diffusion_model_runner as upstream
 from vllm_omni.errors import OmniClientError
@@ -18,13 +19,13 @@ from lowvram_init.assembly import Shelf
 from lowvram_init.checkpoint import exported
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import BudgetError, UnsupportedError
-from lowvram_init.hosts.omni import lora, offload, seams, settings, sleep
+from lowvram_init.hosts.omni import entry, graphs, lora, offload, seams, settings, sleep
 from lowvram_init.hosts.omni.build import build, move_tables
 from lowvram_init.hosts.omni.linears import QuantizeLater
 from lowvram_init.loading import Load, Loaded
 from lowvram_init.model import Model, Role
 from lowvram_init.patching import patched
-from lowvram_init.plan import Mode, Place
+from lowvram_init.plan import Mode
 from lowvram_init.residency.steward import rewinder
 from lowvram_init.room import Request
 
@@ -50,22 +51,20 @@ class LowVramRunner(upstream.DiffusionModelRunner):
     ) -> tuple[Any, Load]:
         """The pipeline's skeleton and its plan."""
         started, config = time.perf_counter(), self.od_config
-        repository = self.repository or Repository(config.model, config.revision)
+        repository = self.repository or entry.open_repository(config)
         if self.options.quantization or exported.MANIFEST in repository.names():
             config.quantization_config = QuantizeLater()
-        config.enable_cuda_graph_decode = False  # a graph would replay weights that have since left the card
+        graphs.turn_off(config)
         loader = DiffusersPipelineLoader(LoadConfig(), config)
         pipeline, model = build(loader, Shelf(repository, headers_only=imagined), self.options, load_format, custom)
         lora.fuse_distilled(loader, pipeline, model)
         setting = dataclasses.replace(settings.read_setting(config, self.device), imagined=imagined)
         load = Load(model, self.options, setting, started)
-        if config.diffusion_compile_granularity == "full" and not config.enforce_eager and setting.mode is Mode.FIT:
-            if load.plan.bytes_in(Place.CARD) < load.plan.device_bytes:
-                raise UnsupportedError(
-                    "Whole-model compilation (--diffusion-compile-granularity full) needs every weight to stay on the "
-                    "card, and here some must stream. Use regional, the default."
-                )
-            load.plan.yielding = []
+        if setting.mode is Mode.WHOLE and not load.plan.fits_card:
+            raise UnsupportedError(
+                "Whole-model compilation (--diffusion-compile-granularity full) needs every weight to stay on the "
+                "card, and here some must stream. Use regional, the default."
+            )
         loader._apply_skip_softmax_calibration(pipeline)
         return pipeline, load
 
@@ -86,7 +85,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
                 raise seams.refusal(["the runner no longer loads through DiffusersPipelineLoader"])
         except BaseException:
             if self.loaded is not None:
-                self.loaded.lift_cap()
+                self.loaded.cap.lift()
             self.pipeline = self.loaded = None
             raise
         offload.keep_host_copies(loader.model, loader.homes)
@@ -166,7 +165,7 @@ class _Loader:
         runner = self._runner
         pipeline, load = runner.prepare(load_format or "default", custom_pipeline_name)
         runner.loaded = load.run()
-        weakref.finalize(runner, runner.loaded.lift_cap).atexit = False
+        weakref.finalize(runner, runner.loaded.cap.lift).atexit = False
         self.model = load.model
         if load.plan.mode.is_upstream_offload:
             self.homes = offload.prepare(runner.od_config, pipeline, load.model, load.plan)
@@ -176,6 +175,7 @@ class _Loader:
             method = getattr(module, "quant_method", None)
             if isinstance(method, QuantizeMethodBase) and not isinstance(module, LinearBase):  # such as experts
                 method.process_weights_after_loading(module)
+        registry._apply_wan_vae_fastpath_if_enabled(pipeline, runner.od_config)
         for vae in (component.module for component in load.model.components if component.role is Role.VAE):
             if hasattr(vae, "_tiled_decode_adaptive"):  # it would hide running out of memory, and change pixels
                 vae._tiled_decode_adaptive = vae.tiled_decode

@@ -25,6 +25,7 @@ SEAMS: list[tuple[str, str, tuple[str, ...]]] = [
     (_LOADER, "DiffusersPipelineLoader._maybe_fuse_distilled_lora", ("model",)),
     (_LOADER, "DiffusersPipelineLoader._apply_skip_softmax_calibration", ("model",)),
     (_LOADER, "DiffusersPipelineLoader.ComponentSource", ("model_or_path", "subfolder", "prefix")),
+    (f"{_DIFFUSION}.registry", "_apply_wan_vae_fastpath_if_enabled", ("model", "od_config")),
     (f"{_DIFFUSION}.lora.loader", "_prepare_lora_delta", ("compute_device",)),
     (f"{_DIFFUSION}.offloader.config", "ResolvedOffload", ("strategy", "pin_memory")),
     (f"{_DIFFUSION}.offloader.module_collector", "ModuleDiscovery.discover", ()),

@@ -76,9 +76,10 @@ def open_engine(repository: Repository, **config: Any) -> Iterator[tuple[Any, Ca
     from lowvram_init.hosts.omni.runner import LowVramRunner
 
     others = set(LowVramRunner.live)
-    omni = Omni(
-        str(repository.readable_folder) if not repository.hub else repository.name, load_format=LOAD_FORMAT, **config
-    )
+    if repository.hub:
+        omni = Omni(repository.name, revision=repository.hub.commit, load_format=LOAD_FORMAT, **config)
+    else:
+        omni = Omni(str(repository.readable_folder), load_format=LOAD_FORMAT, **config)
 
     def generate(prompt: str, size: Request, steps: int, seed: int) -> Any:
         shape = {"width": size.width, "height": size.height, "num_frames": size.frames}

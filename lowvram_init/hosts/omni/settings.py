@@ -70,10 +70,14 @@ def read_options(config: Any) -> Options:
 
 
 def read_setting(config: Any, device: torch.device) -> Setting:
+    mode = _MODES[resolve_offload(config).strategy]
+    compiles_whole = config.diffusion_compile_granularity == "full" and not config.enforce_eager
     return Setting(
         device,
-        _MODES[resolve_offload(config).strategy],
+        Mode.WHOLE if compiles_whole and mode is Mode.FIT else mode,
         ranks=1 if config.distributed_executor_backend == "ray" else config.num_gpus or 1,
         always_tiled=bool(config.vae_use_tiling),
         first_blocks_stay=config.cache_backend not in (None, "none", "cache_dit"),
+        # Sleep mode's pool and a KV connector's registered memory both need ordinary segments.
+        expandable_segments=not config.enable_sleep_mode and config.kv_transfer_config is None,
     )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowvram_init import device as devices
+from lowvram_init import allocator
 from lowvram_init.errors import UnsupportedError
 from lowvram_init.quant.torchao_engine import plain_tensors
 
@@ -20,7 +20,7 @@ def attach(worker: Any) -> None:
         if level != 1:
             raise UnsupportedError("Sleep level 2 discards weights, and lowvram cannot reload them. Use level 1.")
         runner = owner.model_runner
-        before = devices.allocated(runner.device)
+        before = allocator.allocated(runner.device)
         residency = runner.loaded.steward.residency
         residency.give_way(before)
         residency.suspend()
@@ -30,7 +30,7 @@ def attach(worker: Any) -> None:
                     if not tensor.is_cpu and tensor.numel():
                         tensor.data = tensor.data.cpu()
                         asleep.append(tensor)
-        return int(stock.sleep(owner, level)) + before - devices.allocated(runner.device)
+        return int(stock.sleep(owner, level)) + before - allocator.allocated(runner.device)
 
     def wake_up(tags: list[str] | None = None) -> bool:
         woken = bool(stock.wake_up(owner, tags))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,20 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
 )
 
+from lowvram_init import allocator, host_memory
 from lowvram_init import device as devices
-from lowvram_init import host_memory
 from lowvram_init.audit import Audit, absent_sources
 from lowvram_init.checkpoint.header import Stored
 from lowvram_init.errors import CheckpointError, first_line
 from lowvram_init.log import logger
 from lowvram_init.report import ComponentReport, Report
+
+_SHAPE_MISMATCH = re.compile(r"size of tensor|shape|exceeds dimension size|out of range|number of sizes", re.IGNORECASE)
+
+
+def _is_shape_mismatch(error: RuntimeError) -> bool:
+    """Layers are quantized as they complete, so a kernel can raise here too, through no fault of the files."""
+    return _SHAPE_MISMATCH.search(first_line(error)) is not None and "cuda" not in str(error).lower()
 
 
 class Watch:
@@ -51,7 +59,7 @@ class Watch:
         try:
             yield
         except (AssertionError, KeyError, ValueError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and "memory" in str(error):
+            if isinstance(error, RuntimeError) and not _is_shape_mismatch(error):
                 raise
             tensor = self._current
             what = f"{tensor.path}: {tensor.name!r}, of shape {list(tensor.shape)}," if tensor else str(self._folder)
@@ -90,7 +98,7 @@ class Watch:
         component = ComponentReport(
             "model", dict.fromkeys(quantized), len(layers) - len(quantized), methods, on_card, on_host, 0
         )
-        peak = devices.peak(devices.find_card() or devices.CPU)
+        peak = allocator.peak(devices.find_card() or devices.CPU)
         logger.info("%s", Report([component], peak, self._host_peak, seconds))
 
 
