@@ -1,0 +1,39 @@
+"""A model of a few layers that owes nothing to any framework, for testing the core directly."""
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from lowvram_init.checkpoint.index import open_checkpoint
+from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.model import Component, Model, Piece, Role, collect_weights
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.modulation = nn.LayerNorm(width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.modulation(self.norm(x))).relu())
+
+
+class Toy(nn.Module):
+    def __init__(self, width=64):
+        super().__init__()
+        self.blocks, self.out = nn.ModuleList(Block(width) for _ in range(2)), nn.Linear(width, width)
+
+
+def toy_model(folder, module=None):
+    """Saved in `folder`, and routed to that file."""
+    module = module or Toy()
+    save_file({name: p.detach() for name, p in module.named_parameters()}, folder / "model.safetensors")
+    checkpoint = open_checkpoint(Repository(folder))
+    pieces = {parameter: [Piece.whole(checkpoint[name])] for name, parameter in module.named_parameters()}
+    component = Component("transformer", Role.DIT, module, collect_weights(module, pieces, set()))
+    return Model(Repository(folder), [component], {folder: checkpoint})
+
+
+def meta_layer(rows, columns, dtype=torch.float32):
+    return nn.Linear(columns, rows, bias=False, device="meta", dtype=dtype)
