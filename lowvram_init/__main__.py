@@ -1,3 +1,3 @@
-from lowvram_init.cli import main
+from lowvram_init.cli.main import main
 
 raise SystemExit(main())

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from lowvram_init import device as devices
-from lowvram_init.assembly import Shelf
 from lowvram_init.checkpoint.repository import Repository
-from lowvram_init.hosts.huggingface import pipelines, single
-from lowvram_init.loading import Load, Setting
-from lowvram_init.options import Options
-from lowvram_init.plan import Mode
+from lowvram_init.integrations.huggingface import pipelines, single
+from lowvram_init.loading.loader import Loader, RuntimeConfig
+from lowvram_init.model.assembly import CheckpointSet
+from lowvram_init.planning.options import Options
+from lowvram_init.planning.plan import Mode
+from lowvram_init.system import device as devices
 
 
 def load(
@@ -39,9 +39,9 @@ def load(
     options = Options.parse(
         {"ignore": ignore, "unused": unused, "kernel": kernel, "cache_dir": cache_dir}, quantization
     )
-    setting = Setting(devices.resolve(device), Mode.WHOLE)
-    built = single.build(Shelf(Repository(model, revision)), options, subfolder or "", dtype, variant)
-    Load(built, options, setting, started).run()
+    runtime = RuntimeConfig(devices.resolve(device), Mode.WHOLE)
+    built = single.build(CheckpointSet(Repository(model, revision)), options, subfolder or "", dtype, variant)
+    Loader(built, options, runtime, started).run()
     return built.components[0].module
 
 
@@ -69,6 +69,6 @@ def load_pipeline(
     started = time.perf_counter()
     given = {"vram": vram, "ram": ram, "reserve": reserve, "size": size, "ignore": ignore, "unused": unused}
     options = Options.parse(given | {"kernel": kernel, "cache_dir": cache_dir}, quantization)
-    setting = Setting(devices.resolve(device))
-    pipeline, built = pipelines.build(Shelf(Repository(model, revision)), options, dtype, variant)
-    return pipelines.attend(pipeline, Load(built, options, setting, started).run())
+    runtime = RuntimeConfig(devices.resolve(device))
+    pipeline, built = pipelines.build(CheckpointSet(Repository(model, revision)), options, dtype, variant)
+    return pipelines.wrap_call(pipeline, Loader(built, options, runtime, started).run())

@@ -13,7 +13,7 @@ from pathlib import Path
 import rig
 from rig import server
 
-from lowvram_init.sizes import mib, table
+from lowvram_init.system.sizes import mib, table
 
 PEERS = {
     "diffusers TorchAoConfig": "torchao_on_load",

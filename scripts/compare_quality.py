@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
 
 import lowvram_init
-from lowvram_init.sizes import table
+from lowvram_init.system.sizes import table
 
 NOISE = 1.05
 TEXTS = [

@@ -8,7 +8,7 @@ import rig
 import torch
 from rig import server
 
-from lowvram_init.sizes import MIB, table
+from lowvram_init.system.sizes import MIB, table
 
 CAP_MIB = 224  # less than the demo pipeline's text encoder, as 16 GB is less than the real one's
 

@@ -19,19 +19,19 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from lowvram_init import allocator
-from lowvram_init import device as devices
-from lowvram_init.assembly import Attempt, Parts, Shelf, assemble
 from lowvram_init.checkpoint.repository import Repository
-from lowvram_init.loading import Load, Loaded, Setting
-from lowvram_init.measure.kernel_speed import relative_speed
-from lowvram_init.model import Piece, Role
-from lowvram_init.options import Options
-from lowvram_init.plan import Mode
+from lowvram_init.cli.probes.kernel_speed import relative_speed
+from lowvram_init.loading.loader import Loader, LoadResult, RuntimeConfig
+from lowvram_init.model.assembly import BuildContext, CheckpointSet, Parts, assemble
+from lowvram_init.model.model import Role, WeightSlice
+from lowvram_init.planning.options import Options
+from lowvram_init.planning.plan import Mode
 from lowvram_init.quant.check import LayerShape, choose_kernels, find_fault
 from lowvram_init.quant.formats import FORMATS, FP8
 from lowvram_init.quant.kernels import REFERENCE, TORCH_KERNELS, Kernel, candidates
-from lowvram_init.sizes import MIB, mib
+from lowvram_init.system import allocator
+from lowvram_init.system import device as devices
+from lowvram_init.system.sizes import MIB, mib
 
 BLOCKS = 12
 
@@ -73,25 +73,27 @@ class Checks:
         self.shapes = [LayerShape(*side, bias, torch.bfloat16) for side in sides for bias in (False, True)]
         self.extra: list[Kernel] = []
         if importlib.util.find_spec("vllm"):
-            from lowvram_init.hosts.vllm.kernels import VLLM_KERNELS
+            from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
 
             self.extra = VLLM_KERNELS
         known = (*REFERENCE.values(), *TORCH_KERNELS, *self.extra)
         self.kernels = [kernel for kernel in known if kernel.exists_on(devices.capability(card))]
 
-    def load(self, format: str, device: torch.device, mode: Mode, **options: object) -> tuple[nn.Module, Loaded]:
-        shelf = Shelf(Repository(self.folder))
+    def load(self, format: str, device: torch.device, mode: Mode, **options: object) -> tuple[nn.Module, LoadResult]:
+        checkpoints = CheckpointSet(Repository(self.folder))
 
-        def parts(attempt: Attempt) -> Parts:
-            with attempt.skeleton.building():
+        def parts(context: BuildContext) -> Parts:
+            with context.skeleton.building():
                 stack = Stack(self.width).bfloat16()
-            for name, stored in shelf.open(shelf.repository, "").items():
-                attempt.skeleton.route(stack.get_parameter(name), [Piece.whole(stored)])
+            for name, stored in checkpoints.open(checkpoints.repository, "").items():
+                context.skeleton.route(stack.get_parameter(name), [WeightSlice.whole(stored)])
             return [("transformer", Role.DIT, stack)]
 
-        model = assemble(shelf, parts)
+        model = assemble(checkpoints, parts)
         model.is_pipeline, model.kernels = mode is Mode.FIT, self.extra
-        return model.components[0].module, Load(model, Options.parse(options, format), Setting(device, mode)).run()
+        return model.components[0].module, Loader(
+            model, Options.parse(options, format), RuntimeConfig(device, mode)
+        ).run()
 
     def kernels_match_the_reference(self) -> str:
         found = ((kernel, find_fault(kernel, shape, self.card)) for kernel in self.kernels for shape in self.shapes)
@@ -134,17 +136,17 @@ class Checks:
         inputs = [torch.randn(1, rows, self.width).bfloat16().to(self.card) for rows in (1, self.width)]
         for format in FORMATS:
             stack, loaded = self.load(format, self.card, Mode.FIT)
-            assert loaded.steward is not None
-            residency, expected = loaded.steward.residency, [stack(x) for x in inputs]
-            require(residency.give_way(self.quantized_bytes), "no block left the card")
+            assert loaded.requests is not None
+            residency, expected = loaded.requests.residency, [stack(x) for x in inputs]
+            require(residency.evict(self.quantized_bytes), "no block left the card")
             for state in ("pageable", "pinned", "back on the card"):
                 outputs = [stack(x) for x in 3 * inputs]
                 same = all(bool((a == b).all()) for a, b in zip(outputs, 3 * expected, strict=True))
                 require(same, f"{format} blocks that are {state} give other outputs")
                 if state == "pageable":
-                    require(all(parcel.pin() for parcel in residency.parcels if parcel.away), "pinning failed")
+                    require(all(group.pin() for group in residency.groups if group.offloaded), "pinning failed")
                 else:
-                    residency.come_back()
+                    residency.restore()
             loaded.cap.lift()
         return "pageable, pinned and restored blocks"
 
@@ -153,14 +155,14 @@ class Checks:
         x = torch.randn(1, 256, self.width).bfloat16().to(self.card)
         for format in FORMATS:
             stack, loaded = self.load(format, self.card, Mode.FIT)
-            assert loaded.steward is not None
+            assert loaded.requests is not None
             eager = stack(x).float()
             torch.compiler.reset()
             for block in stack.blocks:
                 block.forward = torch.compile(block.forward, backend=backend, fullgraph=True, dynamic=True)
             resident = stack(x)
             require((resident - eager).norm() < 0.1 * eager.norm(), f"compiling changes {format}'s output")
-            loaded.steward.residency.give_way(self.quantized_bytes)
+            loaded.requests.residency.evict(self.quantized_bytes)
             require((stack(x) == resident).all(), f"compiled {format} blocks give other outputs when streamed")
             loaded.cap.lift()
         return backend

@@ -3,7 +3,7 @@
 
 import sys
 
-from lowvram_init.cli import main
+from lowvram_init.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main(["measure", *sys.argv[1:]]))

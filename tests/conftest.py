@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish(session):
     """vLLM collects garbage five times in each start, and walking its imports takes a second each time."""
     if any(item.get_closest_marker("slow") for item in session.items):
-        from lowvram_init.hosts.omni import seams
+        from lowvram_init.integrations.omni import seams
 
         seams.moved()
     gc.collect()
@@ -160,7 +160,7 @@ def reads(monkeypatch):
 @pytest.fixture
 def cli(capsys):
     """Runs `lowvram` in this process, and gives its status, stdout and stderr."""
-    from lowvram_init.cli import main
+    from lowvram_init.cli.main import main
 
     def run(*arguments):
         capsys.readouterr()

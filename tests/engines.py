@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lowvram_init.measure.images import first_picture
+from lowvram_init.cli.probes.images import first_picture
 
 
 class Engine:
@@ -34,7 +34,7 @@ class Engine:
 
     @property
     def residency(self):
-        return self.runner.loaded.steward.residency
+        return self.runner.loaded.requests.residency
 
 
 def tiny_z_image():
@@ -53,7 +53,7 @@ def engine(model, stock=False, warm_up=False, lowvram=None, **config):
     from vllm_omni import Omni
     from vllm_omni.diffusion.diffusion_engine import DiffusionEngine
 
-    from lowvram_init.hosts.omni.runner import LowVramRunner
+    from lowvram_init.integrations.omni.runner import LowVramRunner
 
     config = {"enforce_eager": True} | ({} if stock else {"load_format": "lowvram"}) | config
     config |= {"additional_config": {"lowvram": lowvram}} if lowvram else {}
@@ -75,10 +75,10 @@ def engine(model, stock=False, warm_up=False, lowvram=None, **config):
 
 def stream_everything(residency):
     """Send every block off the card, for good."""
-    assert residency.parcels
-    for parcel in residency.parcels:  # not by `give_way`, which keeps blocks whose leaving would gain nothing
-        if not parcel.away:
-            parcel.leave()
+    assert residency.groups
+    for group in residency.groups:  # not by `evict`, which keeps blocks whose leaving would gain nothing
+        if not group.offloaded:
+            group.offload()
     residency._rewire()
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from lowvram_init.checkpoint.index import open_checkpoint
 from lowvram_init.checkpoint.repository import Repository
-from lowvram_init.model import Component, Model, Piece, Role, collect_weights
+from lowvram_init.model.model import Component, Model, Role, WeightSlice, collect_weights
 
 
 class Block(nn.Module):
@@ -30,8 +30,8 @@ def toy_model(folder, module=None):
     module = module or Toy()
     save_file({name: p.detach() for name, p in module.named_parameters()}, folder / "model.safetensors")
     checkpoint = open_checkpoint(Repository(folder))
-    pieces = {parameter: [Piece.whole(checkpoint[name])] for name, parameter in module.named_parameters()}
-    component = Component("transformer", Role.DIT, module, collect_weights(module, pieces, set()))
+    slices = {parameter: [WeightSlice.whole(checkpoint[name])] for name, parameter in module.named_parameters()}
+    component = Component("transformer", Role.DIT, module, collect_weights(module, slices, set()))
     return Model(Repository(folder), [component], {folder: checkpoint})
 
 

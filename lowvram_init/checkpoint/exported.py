@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lowvram_init.checkpoint.header import DTYPES, Stored
+from lowvram_init.checkpoint.header import DTYPES, StoredTensor
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError
 
@@ -33,7 +33,7 @@ def read_manifest(repository: Repository, root: Path) -> dict[str, Any]:
     return manifest
 
 
-def open_export(repository: Repository, folder: Path) -> dict[str, Stored]:
+def open_export(repository: Repository, folder: Path) -> dict[str, StoredTensor]:
     """The tensors under their original names, each quantized one joined to its scales."""
     root = next((path for path in (folder, *folder.parents[:2]) if (path / MANIFEST).is_file()), None)
     if root is None or root.name.endswith(STAGING):
@@ -55,7 +55,9 @@ def open_export(repository: Repository, folder: Path) -> dict[str, Stored]:
     return tensors
 
 
-def lay_out(path: Path, tensors: Sequence[Stored], formats: Mapping[str, str]) -> tuple[bytes, dict[str, Stored]]:
+def lay_out(
+    path: Path, tensors: Sequence[StoredTensor], formats: Mapping[str, str]
+) -> tuple[bytes, dict[str, StoredTensor]]:
     """The header of an exported file, and where each tensor's bytes go, by original name."""
     entries = []
     for tensor in tensors:
@@ -70,7 +72,7 @@ def lay_out(path: Path, tensors: Sequence[Stored], formats: Mapping[str, str]) -
     header: dict[str, object] = {"__metadata__": {"format": "pt", "lowvram_format_version": str(VERSION)}}
     placed, end = {}, 0
     for name, shape, dtype in entries:
-        placed[name] = Stored(name, path, end, shape, dtype)
+        placed[name] = StoredTensor(name, path, end, shape, dtype)
         start, end = end, end + placed[name].nbytes
         header[name] = {"dtype": names[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()

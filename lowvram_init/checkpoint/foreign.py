@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lowvram_init.checkpoint.header import Stored, foreign_file, parse_header
+from lowvram_init.checkpoint.header import StoredTensor, foreign_file, parse_header
 from lowvram_init.errors import CheckpointError
 
 _USE_ORIGINAL = "Use the model's original BF16, F16 or F32 folder: lowvram quantizes it while loading."
@@ -25,7 +25,7 @@ def refuse_quantized_config(path: Path, config: Mapping[str, Any]) -> None:
         )
 
 
-def refuse_quantized_tensors(tensors: Mapping[str, Stored]) -> None:
+def refuse_quantized_tensors(tensors: Mapping[str, StoredTensor]) -> None:
     for name, tensor in tensors.items():
         if name.endswith(_COMFY_SUFFIXES) or name.startswith("model.diffusion_model."):
             raise CheckpointError(f"{tensor.path} is a ComfyUI checkpoint: it holds {name!r}. {_USE_ORIGINAL}")

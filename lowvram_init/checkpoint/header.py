@@ -23,7 +23,7 @@ DOWNLOAD_AGAIN = "Download the file again."
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """One tensor in a file. In an export, 8-bit codes also name their format and their scales."""
 
     name: str
@@ -32,7 +32,7 @@ class Stored:
     shape: tuple[int, ...]
     dtype: torch.dtype
     format: str | None = None
-    scales: Stored | None = None
+    scales: StoredTensor | None = None
 
     @property
     def nbytes(self) -> int:
@@ -54,7 +54,7 @@ def foreign_file(start: bytes) -> str | None:
     return None
 
 
-def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> dict[str, Stored]:
+def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> dict[str, StoredTensor]:
     """`read(offset, count)` gives bytes of the file, which is `size` long. It need not be on this machine."""
     start = read(0, min(size, 64)) if size else b""
     if foreign := foreign_file(start):
@@ -89,7 +89,7 @@ def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> di
     return {tensor.name: tensor for tensor in tensors}
 
 
-def _span(tensor: Stored) -> tuple[int, int]:
+def _span(tensor: StoredTensor) -> tuple[int, int]:
     return tensor.offset, tensor.nbytes
 
 
@@ -108,7 +108,7 @@ def _counts(value: object) -> bool:
     return isinstance(value, list) and all(type(item) is int and 0 <= item < 2**62 for item in value)
 
 
-def _entry(path: Path, name: str, entry: object, data_start: int) -> Stored:
+def _entry(path: Path, name: str, entry: object, data_start: int) -> StoredTensor:
     fields = entry if isinstance(entry, dict) else {}
     dtype, shape, offsets = fields.get("dtype"), fields.get("shape", ""), fields.get("data_offsets", "")
     if not isinstance(dtype, str) or dtype not in DTYPES:
@@ -117,7 +117,7 @@ def _entry(path: Path, name: str, entry: object, data_start: int) -> Stored:
         raise _damaged(path, f"tensor {name!r} has the impossible shape {str(shape)[:100]}")
     if not _counts(offsets) or len(offsets) != 2:
         raise _damaged(path, f"tensor {name!r} has negative or malformed offsets {str(offsets)[:100]}")
-    tensor = Stored(name, path, data_start + offsets[0], tuple(shape), DTYPES[dtype])
+    tensor = StoredTensor(name, path, data_start + offsets[0], tuple(shape), DTYPES[dtype])
     if offsets[1] - offsets[0] != tensor.nbytes:
         cause = f"has {offsets[1] - offsets[0]:,} bytes, but its shape {shape} needs {tensor.nbytes:,}"
         raise _damaged(path, f"tensor {name!r} {cause}")

@@ -10,8 +10,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx  # httpx2 from 2.0
 
 from lowvram_init.errors import CheckpointError, first_line
-from lowvram_init.log import ByteProgress, logger
-from lowvram_init.sizes import mib
+from lowvram_init.system.log import ByteProgress, logger
+from lowvram_init.system.sizes import mib
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 

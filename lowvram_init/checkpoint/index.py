@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from lowvram_init.checkpoint import exported, foreign
-from lowvram_init.checkpoint.header import DOWNLOAD_AGAIN, Stored
+from lowvram_init.checkpoint.header import DOWNLOAD_AGAIN, StoredTensor
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError, listed
 
-Checkpoint = dict[str, Stored]
+Checkpoint = dict[str, StoredTensor]
 
 _USUAL_STEMS = ("diffusion_pytorch_model", "model")
 _SHARD = re.compile(r"-(\d+)-of-(\d+)")
@@ -44,7 +44,7 @@ def open_checkpoint(
 
 
 def refuse_quantized_components(repository: Repository) -> None:
-    """For a host that reads the configs before we do, and would trip over another tool's quantization."""
+    """For a framework that reads the configs before we do, and would trip over another tool's quantization."""
     if "model_index.json" in repository.names():
         for name in repository.read_json(repository.folder / "model_index.json"):
             if name.isidentifier() and (path := repository.folder / name / "config.json").exists():

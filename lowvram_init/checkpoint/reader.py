@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from lowvram_init.checkpoint.header import DOWNLOAD_AGAIN, Stored
+from lowvram_init.checkpoint.header import DOWNLOAD_AGAIN, StoredTensor
 from lowvram_init.errors import CheckpointError
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -35,7 +35,7 @@ class Reader:
                 os.posix_fadvise(self._files[path], 0, 0, os.POSIX_FADV_SEQUENTIAL)
             return self._files[path]
 
-    def read_into(self, buffer: memoryview, tensor: Stored, start: int = 0) -> None:
+    def read_into(self, buffer: memoryview, tensor: StoredTensor, start: int = 0) -> None:
         """Fill `buffer` from byte `start` of `tensor`."""
         done = 0
         try:
@@ -47,13 +47,13 @@ class Reader:
         except OSError as error:
             raise _failed(tensor, error) from error
 
-    def read(self, tensor: Stored) -> torch.Tensor:
+    def read(self, tensor: StoredTensor) -> torch.Tensor:
         whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         if whole.numel():
             self.read_into(memory_of(whole), tensor)
         return whole
 
-    def map(self, tensor: Stored) -> torch.Tensor:
+    def map(self, tensor: StoredTensor) -> torch.Tensor:
         """`tensor` on the file's own pages, which the system can reclaim. Writes never reach the file."""
         try:
             if tensor.path not in self._maps:
@@ -74,5 +74,5 @@ class Reader:
             os.close(self._files.popitem()[1])
 
 
-def _failed(tensor: Stored, error: OSError) -> CheckpointError:
+def _failed(tensor: StoredTensor, error: OSError) -> CheckpointError:
     return CheckpointError(f"Reading {tensor.name!r} from {tensor.path} failed ({error}). Check the disk or mount.")

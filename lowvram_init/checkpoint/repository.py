@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lowvram_init.checkpoint.foreign import refuse_single_file
-from lowvram_init.checkpoint.header import DOWNLOAD_AGAIN, Stored, foreign_file, parse_header
+from lowvram_init.checkpoint.header import DOWNLOAD_AGAIN, StoredTensor, foreign_file, parse_header
 from lowvram_init.checkpoint.reader import Reader
 from lowvram_init.errors import CheckpointError
 
@@ -75,7 +75,7 @@ class Repository:
             raise CheckpointError(f"{path} does not hold a JSON object. {DOWNLOAD_AGAIN}")
         return value
 
-    def read_header(self, path: Path) -> dict[str, Stored]:
+    def read_header(self, path: Path) -> dict[str, StoredTensor]:
         if self.hub and not path.exists() and (name := self._hub_name(path)) in self.hub.sizes:
             return parse_header(path, self.hub.sizes[name], functools.partial(self.hub.read, name))
         try:
@@ -87,7 +87,7 @@ class Repository:
         except (OSError, ValueError) as error:
             raise _unreadable(path, error) from error
 
-    def read_tensor(self, tensor: Stored) -> torch.Tensor:
+    def read_tensor(self, tensor: StoredTensor) -> torch.Tensor:
         """A small one is read from the Hub by range: its file may never be needed, if the model does not fit."""
         if self.hub and self._is_remote(tensor.path) and 0 < tensor.nbytes <= _LARGEST_RANGE:
             data = self.hub.read(self._hub_name(tensor.path), tensor.offset, tensor.nbytes)

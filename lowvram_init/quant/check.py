@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowvram_init import device as devices
 from lowvram_init.errors import UnsupportedError, first_line
-from lowvram_init.log import logger
 from lowvram_init.quant.formats import Format
 from lowvram_init.quant.kernels import REFERENCE, Kernel
-from lowvram_init.shortage import is_shortage
+from lowvram_init.system import device as devices
+from lowvram_init.system.log import logger
+from lowvram_init.system.shortage import is_shortage
 
 ROWS = (1, 33, 1031)  # libraries switch tile sizes with the row count, and odd counts leave a ragged tile
 TOLERANCE = 0.03  # of each output row; rounding alone stays under 0.01

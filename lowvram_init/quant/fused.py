@@ -12,8 +12,8 @@ from collections.abc import Callable
 import torch
 
 from lowvram_init.errors import first_line
-from lowvram_init.log import logger
 from lowvram_init.quant.formats import INT8, SMALLEST_SCALE, Format
+from lowvram_init.system.log import logger
 
 LANES = 32  # a row's length must be a multiple of this
 # Addresses of the rows, the codes and the scales, then the number of rows and their length. False for NaN or infinity.

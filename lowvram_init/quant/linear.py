@@ -31,7 +31,7 @@ class QuantizedLinear(nn.Linear):
 
 
 class TorchLinears:
-    """How to recognise and convert linear layers. A host with other layer classes extends it."""
+    """How to recognise and convert linear layers. An integration with other layer classes extends it."""
 
     def is_linear(self, module: nn.Module) -> bool:
         return type(module) is nn.Linear  # a subclass may use its weight in ways that we cannot see

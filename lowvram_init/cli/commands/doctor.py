@@ -1,0 +1,93 @@
+import argparse
+import importlib.util
+import os
+import platform
+from importlib import metadata
+
+import torch
+
+from lowvram_init.cli.probes.kernel_speed import relative_speed, shape_to_time
+from lowvram_init.errors import first_line
+from lowvram_init.integrations.omni import in_process, seams
+from lowvram_init.integrations.plugin import LOAD_FORMAT
+from lowvram_init.offload.check import check_streaming
+from lowvram_init.quant import fused
+from lowvram_init.quant.check import LayerShape, find_fault
+from lowvram_init.quant.formats import INT8
+from lowvram_init.quant.kernels import REFERENCE, TORCH_KERNELS, Kernel
+from lowvram_init.system import allocator, host_memory
+from lowvram_init.system import device as devices
+from lowvram_init.system.shortage import is_shortage
+from lowvram_init.system.sizes import mib, table
+
+_PACKAGES = ("lowvram-init", "torch", "vllm", "vllm-omni", "diffusers", "transformers", "torchao", "llvmlite", "triton")
+
+
+def _plugin_problems() -> list[str]:
+    problems = [
+        f"no entry point in {group}: install lowvram-init again"
+        for group in ("vllm.general_plugins", "vllm_omni.platform_plugins")
+        if LOAD_FORMAT not in metadata.entry_points(group=group).names
+    ]
+    if LOAD_FORMAT not in os.environ.get("VLLM_PLUGINS", LOAD_FORMAT).split(","):
+        problems.append(f"VLLM_PLUGINS leaves it out, so the stock loader would run: add {LOAD_FORMAT}")
+    return problems
+
+
+def _seam_problems() -> list[str]:
+    in_process.stay_local()
+    try:
+        return seams.moved()
+    except Exception as error:  # a broken install is what this command is for
+        return [f"importing vLLM-Omni raised {first_line(error)}"]
+
+
+def _kernel_row(kernel: Kernel, device: torch.device, shape: LayerShape) -> list[str]:
+    label = f"{kernel.format.name} {kernel.name}"
+    if not kernel.exists_on(devices.capability(device)):
+        return [label, "does not exist on this device", ""]
+    try:
+        if fault := find_fault(kernel, shape, device):
+            return [label, f"FAILS: {fault}", ""]
+        return [label, "passes", f"{relative_speed(kernel, shape, device):.2f}x"]
+    except Exception as error:
+        if not is_shortage(error):
+            raise
+        return [label, "not checked: the card is full", ""]
+
+
+def _streaming(device: torch.device) -> str:
+    try:
+        check_streaming(REFERENCE[INT8], torch.bfloat16, device)
+    except Exception as error:  # a broken card is what this command is for
+        return f"FAILS: {first_line(error)}"
+    return "passes"
+
+
+def run(args: argparse.Namespace) -> tuple[str, int]:
+    has_omni = importlib.util.find_spec("vllm_omni") is not None
+    plugin, moved = _plugin_problems(), _seam_problems() if has_omni else []
+    device = devices.resolve(None)
+    rows = [["python", f"{platform.python_version()} on {platform.platform()}"]]
+    rows += [[name, seams.installed(name)] for name in _PACKAGES]
+    if device == devices.CPU:
+        rows.append(["card", "none found, so the kernels run on the CPU"])
+    else:
+        free, total, capability = allocator.available(device), allocator.total(device), devices.capability(device)
+        nvidia = f", capability {capability[0]}.{capability[1]}, CUDA {torch.version.cuda}" if capability else ""
+        rows.append(["card", f"{devices.name(device)}{nvidia}, {mib(free)} free of {mib(total)}"])
+        rows.append(["pinning", "fails" if allocator.pinned_bytes(1 << 20) is None else "works"])
+        rows.append(["streaming", _streaming(device)])
+    rows.append(["host", f"{mib(host_memory.available())} available, {len(os.sched_getaffinity(0))} cores"])
+    rows.append(["CPU quantizer", "fused" if fused.quantizer(INT8, torch.bfloat16) else "torch"])
+    rows.append(["plugin", "; ".join(plugin) or "registered"])
+    rows.append(["upstream seams", ("; ".join(moved) or "hold") if has_omni else "not checked: no vLLM-Omni"])
+    kernels = [*REFERENCE.values(), *TORCH_KERNELS]
+    if importlib.util.find_spec("vllm") is not None:
+        from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
+
+        kernels += VLLM_KERNELS
+    shape = shape_to_time(device)
+    verdicts = sorted(_kernel_row(kernel, device, shape) for kernel in kernels)
+    text = f"{table(rows, left=2)}\n\n{table([['kernel', 'verdict', 'speed against bf16'], *verdicts], left=2)}"
+    return f"```text\n{text}\n```", int(bool(plugin or moved) or any("FAILS" in row[1] for row in rows))

@@ -1,0 +1,21 @@
+import argparse
+import json
+import shlex
+
+from lowvram_init.cli.commands.target import Target
+from lowvram_init.planning import explain
+
+
+def run(args: argparse.Namespace) -> tuple[str, int]:
+    target = Target(args)
+    with target.prepared(plan_only=True) as (_, load):
+        plan, notes = load.plan, load.model.notes
+    command = shlex.join(target.serve_command()) if target.is_pipeline else None
+    if args.json:
+        return json.dumps(explain.as_json(plan) | {"command": command}, indent=2), int(not plan.fits)
+    lines = [explain.as_text(plan), *notes]
+    if plan.budget.card is None and args.device is None:
+        lines.append("No card was found, so this plan is for the CPU. Name a card's size with --vram.")
+    elif plan.fits and command:
+        lines += ["", command]
+    return "\n".join(lines), int(not plan.fits)

@@ -1,0 +1,115 @@
+"""The model and options that a command was given, built through the chosen backend."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.errors import OptionError
+from lowvram_init.integrations.huggingface import pipelines, single
+from lowvram_init.integrations.huggingface.models import parse_dtype
+from lowvram_init.integrations.omni import entry, in_process
+from lowvram_init.integrations.plugin import LOAD_FORMAT
+from lowvram_init.loading.loader import Loader, RuntimeConfig
+from lowvram_init.model.assembly import CheckpointSet
+from lowvram_init.planning.options import KEYS, Options
+from lowvram_init.planning.plan import Mode
+from lowvram_init.system import device as devices
+
+OFFLOAD_FLAGS = ("enable_cpu_offload", "enable_layerwise_offload")
+
+
+class Target:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        given = vars(args)
+        self.given = {key: given[key] for key in KEYS if given.get(key) is not None}
+        self.quantization = entry.read_quantization(args.quantization)
+        self.utilization = given.get("gpu_memory_utilization")
+        self.options = Options.parse(self.given, self.quantization, self.utilization)
+        self.dtype = parse_dtype(args.dtype)
+        self.offload = {flag: True for flag in OFFLOAD_FLAGS if given.get(flag)}
+        self.subfolder = given.get("subfolder") or ""
+        self.repository = Repository(args.model, args.revision)
+        indexed = any(name.endswith("model_index.json") for name in self.repository.names())
+        self.is_pipeline = not self.subfolder and (indexed or args.backend == "omni")
+        self.uses_omni = self._choose_backend()
+
+    def _choose_backend(self) -> bool:
+        args, installed = self.args, importlib.util.find_spec("vllm_omni") is not None
+        if args.backend == "omni" and not installed:
+            raise OptionError("--backend omni needs vLLM-Omni. Install lowvram-init with its [serve] extra.")
+        if args.backend == "omni" and (self.subfolder or args.variant or args.device):
+            raise OptionError("--subfolder, --variant and --device are for --backend diffusers.")
+        plain = self.is_pipeline and not args.variant and not args.device
+        omni = args.backend == "omni" or (args.backend is None and installed and plain)
+        if self.offload and not omni:
+            raise OptionError("The offload flags are vLLM-Omni's, and need --backend omni. Leave them out.")
+        return omni
+
+    def import_backend(self) -> None:
+        """A backend's platform plugins may bring the card itself."""
+        if self.uses_omni:
+            in_process.import_worker()
+
+    @property
+    def device(self) -> torch.device:
+        self.import_backend()
+        return devices.resolve(self.args.device)
+
+    def omni_config(self, stock: bool = False) -> dict[str, Any]:
+        config: dict[str, Any] = {"dtype": self.dtype or torch.bfloat16, "enforce_eager": True, **self.offload}
+        config["quantization_config"] = entry.in_upstream_form(self.quantization)
+        if not stock:
+            config["additional_config"] = {LOAD_FORMAT: self.given, entry.UTILIZATION_KEY: self.utilization}
+        return config
+
+    @contextlib.contextmanager
+    def prepared(self, plan_only: bool = False) -> Iterator[tuple[Any, Loader]]:
+        """The skeleton, and the load that would fill it."""
+        if self.uses_omni:
+            with in_process.open_worker(self.repository, **self.omni_config()) as worker:
+                yield in_process.prepare(worker, plan_only)
+            return
+        started, checkpoints, variant = (
+            time.perf_counter(),
+            CheckpointSet(self.repository, plan_only),
+            self.args.variant,
+        )
+        if self.is_pipeline:
+            built, model = pipelines.build(checkpoints, self.options, self.dtype or torch.bfloat16, variant)
+        else:
+            model = single.build(checkpoints, self.options, self.subfolder, self.dtype, variant)
+            built = model.components[0].module
+        runtime = RuntimeConfig(self.device, Mode.FIT if self.is_pipeline else Mode.WHOLE, plan_only=plan_only)
+        yield built, Loader(model, self.options, runtime, started)
+
+    def output_file(self, name: str) -> Path:
+        path = Path(name).expanduser()
+        if path.suffix.lower() != ".png" or not path.parent.is_dir() or path.is_dir():
+            raise OptionError(f"{name!r} must be a .png file in a folder that exists.")
+        if path.resolve().is_relative_to(self.repository.folder.resolve()):
+            raise OptionError(f"{name!r} is inside the model's folder. Choose a file outside it.")
+        return path
+
+    def serve_command(self) -> list[str]:
+        """The `vllm serve` line that carries out the same load."""
+        model, quantization = self.args.model, self.quantization
+        model = str(self.repository.folder) if model.startswith(("~", "-")) else model
+        words = ["vllm", "serve", model, "--omni", "--load-format", LOAD_FORMAT]
+        if quantization is not None:
+            words += ["--quantization", quantization if isinstance(quantization, str) else json.dumps(quantization)]
+        for name in ("revision", "dtype", "gpu_memory_utilization"):
+            if (value := vars(self.args).get(name)) is not None:
+                words += ["--" + name.replace("_", "-"), str(value)]
+        words += ["--" + flag.replace("_", "-") for flag in self.offload]
+        return words + (["--additional-config", json.dumps({LOAD_FORMAT: self.given})] if self.given else [])

@@ -1,0 +1,104 @@
+import argparse
+import contextlib
+import dataclasses
+import gc
+import json
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lowvram_init.checkpoint import exported
+from lowvram_init.cli.commands.target import Target
+from lowvram_init.cli.probes import images
+from lowvram_init.cli.probes.activations import LayerLosses, NonFiniteCounter
+from lowvram_init.errors import CheckpointError, OptionError
+from lowvram_init.integrations.huggingface import pipelines
+from lowvram_init.integrations.omni import in_process
+from lowvram_init.loading.loader import LoadResult
+from lowvram_init.loading.report import ignore_line
+from lowvram_init.planning.activations import Request
+from lowvram_init.system import allocator
+
+_WORST = 10
+Paint = Callable[[Request], Any]
+
+
+@contextlib.contextmanager
+def _painter(target: Target) -> Iterator[tuple[Any, LoadResult, Paint]]:
+    args = target.args
+    if target.uses_omni:
+        config = target.omni_config(stock=True) | {"additional_config": {"lowvram": target.given}}
+        config["enforce_eager"] = args.enforce_eager
+        config |= {} if target.utilization is None else {"gpu_memory_utilization": target.utilization}
+        with in_process.open_engine(target.repository, **config) as (runner, generate):
+            yield runner.pipeline, runner.loaded, lambda size: generate(args.prompt, size, args.steps, args.seed)
+        return
+    with target.prepared() as (pipeline, load):
+        loaded = load.run()
+        pipelines.wrap_call(pipeline, loaded)
+        yield pipeline, loaded, lambda size: pipelines.generate(pipeline, args.prompt, size, args.steps, args.seed)
+
+
+def _reference(target: Target) -> Target:
+    """The same options on the unquantized model."""
+    changes: dict[str, Any] = dict.fromkeys(("quantization", "ignore", "kernel", "cache_dir"))
+    changes["enforce_eager"] = True  # its layers are watched one by one
+    repository, named = target.repository, target.args.reference
+    if exported.MANIFEST in repository.names():
+        manifest = exported.read_manifest(repository, repository.folder)
+        changes |= {
+            "model": named or str(manifest.get("source")),
+            "revision": None if named else manifest.get("revision"),
+        }
+    elif not target.options.quantization:
+        raise OptionError("verify compares a quantization with the original. Add --quantization int8 or fp8.")
+    elif named:
+        raise OptionError("--reference is for an export. This model is its own reference.")
+    try:
+        return Target(argparse.Namespace(**vars(target.args) | changes))
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} It is the export's original: --reference says where it is now.") from error
+
+
+def _paint(target: Target, size: Request | None, losses: LayerLosses, is_reference: bool) -> tuple[Any, int, Request]:
+    with _painter(target) as (pipeline, loaded, paint), torch.no_grad():
+        parts = {
+            c.name: operator.attrgetter(c.name)(pipeline) for c in loaded.report.components if hasattr(pipeline, c.name)
+        }
+        if not is_reference:
+            losses.kernels = {
+                (c.name, path): k for c in loaded.report.components for path, k in c.quantized.items() if k
+            }
+        size = size or dataclasses.replace(loaded.plan.request or Request(1024, 1024), frames=1)
+        counter = NonFiniteCounter()
+        with counter.watching(parts.values()), losses.watching(parts if is_reference else {}):
+            image = images.first_picture(paint(size))
+        loaded.cap.lift()
+    return image, counter.count, size
+
+
+def run(args: argparse.Namespace) -> tuple[str, int]:
+    target = Target(args)
+    if not target.is_pipeline:
+        raise OptionError(f"{args.model} has no model_index.json, and verify needs a whole pipeline.")
+    if args.steps < 1:
+        raise OptionError(f"--steps {args.steps} must be 1 or more.")
+    out, reference, losses = target.output_file(args.out), _reference(target), LayerLosses()
+    quantized, non_finite, size = _paint(target, target.options.size, losses, is_reference=False)
+    gc.collect()
+    allocator.release_cache(target.device)
+    allocator.release_pinned_cache(target.device)
+    original, original_non_finite, _ = _paint(reference, size, losses, is_reference=True)
+    images.side_by_side(original, quantized).save(out)
+    result = images.compare(original, quantized, non_finite + original_non_finite)
+    worst = losses.worst(_WORST)
+    if args.json:
+        extra = {"ok": not result.faults, "image": str(out), "layers": worst, "ignore": list(worst)}
+        return json.dumps(dataclasses.asdict(result) | extra, indent=2), int(bool(result.faults))
+    lines = [str(result), f"Original on the left, quantized on the right: {out}", "", "Layers that lose the most:"]
+    lines += [f"  {loss:6.1%}  {name}" for name, loss in worst.items()]
+    lines += [f"To keep these as they are: {ignore_line(list(worst))}", ""]
+    lines.append(f"BAD: {'; '.join(result.faults)}." if result.faults else "The quantized image is sound.")
+    return "\n".join(lines), int(bool(result.faults))

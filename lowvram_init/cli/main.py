@@ -1,0 +1,96 @@
+"""The `lowvram` command: its arguments, its output and its exit status."""
+
+import argparse
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from lowvram_init.errors import LowVramError
+
+_ABOUT = {
+    "plan": "say where each weight would go and whether the model fits, without reading a weight",
+    "measure": "load in a fresh process, and report peak memory and time",
+    "verify": "compare a quantized pipeline's image with the unquantized one's",
+    "export": "write a quantized folder that loads faster and needs almost no host memory",
+    "doctor": "print versions, the card, the plugin's state and each kernel's verdict",
+}
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
+    parser.add_argument("-q", "--quantization", metavar="Q", help="fp8, int8, or JSON with one for each component")
+    parser.add_argument("--ignore", action="append", metavar="GLOB", help="layers to leave unquantized; repeatable")
+    parser.add_argument("--unused", action="append", metavar="GLOB", help="stored tensors to leave out; repeatable")
+    parser.add_argument("--backend", choices=("omni", "diffusers"), help="default: omni where it is installed")
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    parser.add_argument("--variant", help="as in model.VARIANT.safetensors (diffusers backend)")
+    parser.add_argument("--dtype", help="default: bfloat16 for a pipeline, and the stored one for a single model")
+    parser.add_argument("--device", help="default: the card, if there is one")
+
+
+def _add_placement_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--vram", metavar="SIZE", help="the card's budget, as in 16GiB; default: its free memory")
+    parser.add_argument("--ram", metavar="SIZE", help="the host's budget; default: its available memory")
+    parser.add_argument("--reserve", metavar="SIZE", help="free card memory to leave to the desktop; default: 512MiB")
+    parser.add_argument("--gpu-memory-utilization", type=float, metavar="F", help="the budget as a part of the card")
+    parser.add_argument("--size", metavar="WxH", help="the request to keep room for; default: 1024x1024")
+    parser.add_argument("--kernel", help="reference, w8a8, cutlass, torch, torch-unfused or triton")
+    parser.add_argument("--cache-dir", metavar="DIR", help="keep the quantized weights there, and map them from it")
+    offload = parser.add_mutually_exclusive_group()
+    offload.add_argument("--enable-cpu-offload", action="store_true", help="as for vllm serve")
+    offload.add_argument("--enable-layerwise-offload", action="store_true", help="as for vllm serve")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lowvram", description="Load diffusion pipelines on small GPUs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    sub = {name: commands.add_parser(name, help=about, description=about) for name, about in _ABOUT.items()}
+    for name in ("plan", "measure", "verify", "export"):
+        _add_model_arguments(sub[name])
+    for name in ("plan", "measure", "verify"):
+        _add_placement_arguments(sub[name])
+    for name in ("plan", "measure"):
+        sub[name].add_argument("--subfolder", help="one model of a pipeline, loaded whole")
+    sub["measure"].add_argument("--baseline", action="store_true", help="measure the stock loader too")
+    sub["measure"].add_argument("--plot", metavar="FILE.png", help="draw memory over time")
+    sub["verify"].add_argument("--prompt", default="A red fox in the snow, a photograph")
+    sub["verify"].add_argument("--steps", type=int, default=20)
+    sub["verify"].add_argument("--enforce-eager", action="store_true", help="as for vllm serve: do not compile")
+    sub["verify"].add_argument("--seed", type=int, default=0)
+    sub["verify"].add_argument("--out", default="lowvram-verify.png", metavar="FILE.png", help="both images")
+    sub["verify"].add_argument("--reference", metavar="MODEL", help="for an export: default, the model it came from")
+    sub["export"].add_argument("out", metavar="OUT", help="the folder to write")
+    return parser
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Libraries log to stdout, some of them from C, and stdout is for the result alone."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    try:
+        with _stdout_to_stderr():
+            output, status = importlib.import_module(f"lowvram_init.cli.commands.{args.command}").run(args)
+    except LowVramError as error:
+        print(f"lowvram: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    print(output)
+    return int(status)

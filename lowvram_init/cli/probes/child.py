@@ -1,0 +1,80 @@
+"""The fresh process of `lowvram measure`."""
+
+import argparse
+import contextlib
+import json
+from typing import Any
+
+from torch import nn
+
+from lowvram_init.cli.commands.target import Target
+from lowvram_init.cli.probes import baseline
+from lowvram_init.cli.probes.probe import Probe
+from lowvram_init.errors import LowVramError, first_line
+from lowvram_init.integrations.omni import in_process
+from lowvram_init.loading.loader import LoadResult
+from lowvram_init.quant.torchao_engine import plain_tensors
+from lowvram_init.system import allocator, phases
+from lowvram_init.system import device as devices
+from lowvram_init.system.shortage import is_shortage
+
+Sizes = dict[str, dict[str, int]]
+
+
+def _reported(loaded: LoadResult) -> Sizes:
+    keys = ("device_bytes", "host_bytes", "file_bytes")
+    components = loaded.report.components
+    return {c.name: {key: getattr(c, key) for key in keys} | {"quantized_layers": len(c.quantized)} for c in components}
+
+
+def _counted(modules: dict[str, nn.Module]) -> Sizes:
+    sizes = {}
+    for name, module in modules.items():
+        tensors = [inner for tensor in (*module.parameters(), *module.buffers()) for inner in plain_tensors(tensor)]
+        on_card, on_host = (sum(t.nbytes for t in tensors if t.is_cpu is side) for side in (False, True))
+        sizes[name] = {"device_bytes": on_card, "host_bytes": on_host, "file_bytes": 0}
+    return sizes
+
+
+def _load(target: Target, is_stock: bool, held: contextlib.ExitStack) -> tuple[Any, Sizes]:
+    if is_stock and target.device != devices.CPU:  # the same budget for both
+        total = allocator.total(target.device)
+        allocator.Cap(target.device).set(min(target.options.vram or total, int(total * (target.utilization or 1))))
+    if target.uses_omni:
+        worker = held.enter_context(in_process.open_worker(target.repository, is_stock, **target.omni_config(is_stock)))
+        worker.load_model()
+        runner = worker.model_runner
+        return worker, _counted(dict(runner.pipeline.named_children())) if is_stock else _reported(runner.loaded)
+    if is_stock:
+        modules = baseline.load(target)
+        return modules, _counted(modules)
+    built, load = held.enter_context(target.prepared())
+    loaded = load.run()
+    return (built, loaded), _reported(loaded)
+
+
+def main(job_text: str) -> None:
+    job = json.loads(job_text)
+    with open(job["journal"], "a") as journal, contextlib.ExitStack() as held:
+        end: dict[str, Any] = {"event": "end", "outcome": "loaded", "error": None}
+        try:
+            target = Target(argparse.Namespace(**job["args"]))
+            device = target.device
+            if not target.uses_omni:
+                baseline.classes(target)  # imports are not the load's
+            end["device"] = devices.name(device)
+            probe = Probe(journal, device)
+            phases.listener.set(probe.phase)
+            with probe.sampling():
+                _kept, end["components"] = _load(target, job["stock"], held)
+        except LowVramError as error:
+            end |= {"outcome": "failed", "error": str(error)}
+        except Exception as error:
+            if is_shortage(error):
+                end["outcome"] = "out of card memory"
+            elif job["stock"]:  # the stock loader's failure is a result
+                end |= {"outcome": "failed", "error": first_line(error)}
+            else:
+                raise
+        journal.write(json.dumps(end) + "\n")
+        journal.flush()

@@ -1,0 +1,44 @@
+"""A kernel's speed against the unquantized matmul."""
+
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from lowvram_init.quant.check import LayerShape, sample_input, sample_layer
+from lowvram_init.quant.kernels import Kernel
+from lowvram_init.system import device as devices
+
+_SECONDS = 0.2
+
+
+def _seconds_per_call(call: Callable[[], object], device: torch.device) -> float:
+    call()  # warm up
+    calls = 1
+    while True:
+        devices.synchronize(device)
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        devices.synchronize(device)  # or this would time the launches alone
+        if (elapsed := time.perf_counter() - started) >= _SECONDS / 2:
+            return elapsed / calls
+        calls *= 2
+
+
+def shape_to_time(device: torch.device) -> LayerShape:
+    """A DiT's layer, or a small one on a device where that would take minutes."""
+    square = torch.ones(1024, 1024, dtype=torch.bfloat16, device=device)
+    width = 4096 if _seconds_per_call(lambda: square @ square, device) < 0.002 else 512
+    return LayerShape(width, width, True, torch.bfloat16)
+
+
+@torch.no_grad()
+def relative_speed(kernel: Kernel, shape: LayerShape, device: torch.device) -> float:
+    """Above 1 is faster. The input has as many tokens as the layer has inputs."""
+    codes, scales, bias = sample_layer(kernel.format, shape, device)
+    x = sample_input(kernel.format, shape, shape.in_features, device)
+    weight = kernel.format.dequantize(codes, scales, shape.dtype)
+    plain = _seconds_per_call(lambda: F.linear(x, weight, bias), device)
+    return plain / _seconds_per_call(lambda: kernel.run(x, codes, scales, bias), device)

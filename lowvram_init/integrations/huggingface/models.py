@@ -1,0 +1,205 @@
+"""`from_pretrained`, less the reading: build one model on meta and route its checkpoint's tensors."""
+
+import contextlib
+import copy
+import dataclasses
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowvram_init.checkpoint.header import StoredTensor
+from lowvram_init.checkpoint.index import Checkpoint
+from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.errors import OptionError
+from lowvram_init.model.assembly import BuildContext
+from lowvram_init.model.model import WeightSlice
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def parse_dtype(value: object) -> torch.dtype | None:
+    """None means the checkpoint's own."""
+    if value is None or value == "auto":
+        return None
+    dtype = getattr(torch, value, None) if isinstance(value, str) else value
+    if not isinstance(dtype, torch.dtype) or dtype not in _FLOATS:
+        raise OptionError(f"dtype={value!r} must be bfloat16, float16 or float32. For 8 bits, set the quantization.")
+    return dtype
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def is_transformers_class(cls: type) -> bool:
+    module = sys.modules.get("transformers.modeling_utils")
+    return module is not None and issubclass(cls, module.PreTrainedModel)
+
+
+def build_deferred(
+    context: BuildContext,
+    cls: Any,
+    repository: Repository,
+    subfolder: str,
+    dtype: torch.dtype | None,
+    variant: str | None = None,
+    **overrides: Any,
+) -> nn.Module:
+    """Call it inside `Skeleton.building`."""
+    checkpoint = context.checkpoints.open(repository, subfolder, variant)
+    folder = repository.folder / subfolder
+    if is_transformers_class(cls):
+        model = _transformers_model(cls, repository, subfolder, checkpoint, dtype, overrides)
+        names = _transformers_names(model, checkpoint)
+        if names is None:
+            return _load_ordinarily(context, model, repository, subfolder, checkpoint, variant)
+    else:
+        model = _diffusers_model(cls, repository, subfolder, dtype or stored_dtype(checkpoint), overrides)
+        names = dict(checkpoint)
+        model._fix_state_dict_keys_on_load(names)
+    _route(context, model, names, folder)
+    return model.eval()
+
+
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    floats = [tensor for tensor in checkpoint.values() if tensor.dtype in _FLOATS]
+    return max(floats, key=lambda tensor: tensor.nbytes).dtype if floats else torch.bfloat16
+
+
+def _diffusers_model(cls: Any, repository: Repository, subfolder: str, dtype: torch.dtype, overrides: Any) -> Any:
+    with default_dtype(dtype):
+        model = cls.from_config(repository.read_json(repository.folder / subfolder / "config.json"), **overrides)
+    model.register_to_config(_name_or_path=repository.name)
+    kept = cls._keep_in_fp32_modules or []
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        _cast(tensor, torch.float32 if set(name.split(".")) & set([kept] if isinstance(kept, str) else kept) else dtype)
+    return model
+
+
+def _transformers_model(
+    cls: Any, repository: Repository, subfolder: str, checkpoint: Checkpoint, dtype: torch.dtype | None, overrides: Any
+) -> Any:
+    from transformers import GenerationConfig, PreTrainedConfig
+
+    folder = repository.folder / subfolder
+    repository.read_json(folder / "config.json")  # for our error, if it is unreadable
+    readable = repository.readable_folder / subfolder
+    config = overrides.pop("config", None)
+    if isinstance(config, PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        config, overrides = cls.config_class.from_pretrained(readable, return_unused_kwargs=True, **overrides)
+    config.name_or_path = repository.name
+    dtype = dtype or config.dtype or stored_dtype(checkpoint)
+    model = cls._from_config(config, dtype=dtype, **{k: v for k, v in overrides.items() if k != "name_or_path"})
+    for pattern, wide in model._get_dtype_plan(dtype).items():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if re.search(pattern.replace("*", ".*"), name):
+                _cast(tensor, wide)
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(readable)
+    return model
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> None:
+    if tensor.is_floating_point() and tensor.dtype != dtype:
+        tensor.data = tensor.data.to(dtype)
+
+
+def _transformers_names(model: Any, checkpoint: Checkpoint) -> dict[str, StoredTensor] | None:
+    """The checkpoint under the model's names. None where transformers merges or splits tensors as it loads."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    conversions = get_model_conversion_mapping(model)
+    renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
+    converters = [step for step in conversions if isinstance(step, WeightConverter)]
+    state, names = model.state_dict(keep_vars=True), {}
+    for key in sorted(checkpoint, key=dot_natural_key):
+        name, converted = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if converted is not None and name in state:
+            return None
+        names[key if name not in state and key in state else name] = checkpoint[key]
+    return names
+
+
+def _load_ordinarily(
+    context: BuildContext,
+    skeleton: Any,
+    repository: Repository,
+    subfolder: str,
+    checkpoint: Checkpoint,
+    variant: str | None,
+) -> nn.Module:
+    del context.checkpoints.by_folder[repository.folder / subfolder]  # so that an export copies its files as they are
+    repository.fetch(tensor.path for tensor in checkpoint.values())
+    with context.skeleton.paused():
+        model, found = type(skeleton).from_pretrained(
+            repository.readable_folder / subfolder, config=skeleton.config, dtype=skeleton.config.dtype,
+            variant=variant, use_safetensors=True, output_loading_info=True,
+        )  # fmt: skip
+    for name in sorted(found["missing_keys"]):
+        context.audit.missing(repository.folder / subfolder, name)
+    for name in sorted(checkpoint.keys() & found["unexpected_keys"]):
+        context.audit.surplus(checkpoint[name], Path(subfolder).name)
+    return model
+
+
+def _matches(patterns: Any, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())
+
+
+def _route(context: BuildContext, model: Any, names: dict[str, StoredTensor], folder: Path) -> None:
+    state: dict[str, Tensor] = model.state_dict(keep_vars=True)
+    sources: dict[Tensor, StoredTensor] = {}
+    for name, tensor in state.items():
+        if (stored := names.get(name)) is None:
+            continue
+        if stored.shape != tuple(tensor.shape):
+            context.audit.misfit(stored, f"but the model needs {list(tensor.shape)}")
+            context.missing.add(tensor)
+        elif tensor in sources and _differ(context, sources[tensor], stored):
+            path, _, leaf = name.rpartition(".")  # the config says tied and the file does not: transformers unties
+            state[name] = nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype), tensor.requires_grad)
+            setattr(model.get_submodule(path), leaf, state[name])
+            sources[state[name]] = stored
+        else:
+            sources.setdefault(tensor, stored)
+    for name, tensor in state.items():
+        optional = _matches(getattr(model, "_keys_to_ignore_on_load_missing", None), name)
+        if tensor not in sources and tensor not in context.missing and not optional:
+            context.audit.missing(folder, name)
+            context.missing.add(tensor)
+    # A class that is only a part of the stored model, such as its base, is known to drop the rest.
+    stored_classes = getattr(model.config, "architectures", None) or [type(model).__name__]
+    parts = None if type(model).__name__ in stored_classes else {name.partition(".")[0] for name in state}
+    for name in sorted(names.keys() - state.keys()):
+        elsewhere = parts is not None and name.partition(".")[0] not in parts
+        if not elsewhere and not _matches(model._keys_to_ignore_on_load_unexpected, name):
+            context.audit.surplus(names[name], folder.name)
+    for tensor, stored in sources.items():
+        if tensor.is_meta:
+            context.skeleton.route(tensor, [WeightSlice.whole(stored)])
+        elif (
+            not context.checkpoints.headers_only
+        ):  # a buffer, which the caller may use at once, or a parameter that it does
+            tensor.data = context.checkpoints.read(stored, isinstance(tensor, nn.Parameter)).to(tensor.dtype)
+
+
+def _differ(context: BuildContext, one: StoredTensor, other: StoredTensor) -> bool:
+    """Judged by their first rows, since a plan reads no whole weight."""
+    if context.checkpoints.headers_only and not (one.path.exists() and other.path.exists()):
+        return False
+    starts = (dataclasses.replace(t, shape=(min(t.shape[0], 8), *t.shape[1:])) for t in (one, other))
+    return not torch.equal(*(context.checkpoints.read(start).float() for start in starts))

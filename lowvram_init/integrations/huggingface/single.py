@@ -1,0 +1,73 @@
+"""One diffusers or transformers model."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+from lowvram_init.errors import CheckpointError
+from lowvram_init.integrations.huggingface.models import build_deferred, is_transformers_class, parse_dtype
+from lowvram_init.model.assembly import BuildContext, CheckpointSet, Parts, assemble
+from lowvram_init.model.model import Model, Role
+from lowvram_init.planning.options import Options
+
+# vLLM-Omni's authors keep these stacks unquantized. Its models say so themselves; diffusers' have no way to.
+_SENSITIVE_STACKS = {"FluxTransformer2DModel": "transformer_blocks"}
+
+
+def find_class(library: str, name: object, named_in: Path) -> Any:
+    """Only classes that are installed: code that comes with a model is never run."""
+    module = importlib.import_module(library)
+    found = getattr(module, name, None) if isinstance(name, str) else None
+    if not isinstance(found, type):
+        version = importlib.import_module(library.partition(".")[0]).__version__
+        raise CheckpointError(
+            f"{named_in} names the class {name!r}, which {library} {version} does not have. Upgrade {library}. "
+            "(lowvram never runs code that comes with a model.)"
+        )
+    return found
+
+
+def role_of(cls: type) -> Role:
+    if is_transformers_class(cls):
+        return Role.ENCODER
+    return Role.VAE if any(sign in cls.__name__ for sign in ("Autoencoder", "VQ", "VAE")) else Role.DIT
+
+
+def mark_sensitive(model: Model) -> None:
+    for component in model.components:
+        if stack := _SENSITIVE_STACKS.get(type(component.module).__name__):
+            component.sensitive = set(component.module.get_submodule(stack).modules())
+
+
+def model_class(checkpoints: CheckpointSet, subfolder: str, variant: str | None) -> Any:
+    repository, path = checkpoints.repository, checkpoints.repository.folder / subfolder / "config.json"
+    if not path.exists() and (index := path.with_name("model_index.json")).exists():
+        parts = [name for name in repository.read_json(index) if (path.parent / name / "config.json").exists()]
+        raise CheckpointError(
+            f"{path.parent} is a whole pipeline. Use load_pipeline, or name a subfolder: {', '.join(parts)}."
+        )
+    checkpoints.open(repository, subfolder, variant)  # bad files are refused before the slow imports
+    config = repository.read_json(path)
+    if "_class_name" in config:
+        return find_class("diffusers", config["_class_name"], path)
+    architectures = config.get("architectures")
+    if not isinstance(architectures, list) or not architectures:
+        raise CheckpointError(
+            f"{path} names no class. Add `architectures` (transformers) or `_class_name` (diffusers)."
+        )
+    return find_class("transformers", architectures[0], path)
+
+
+def build(checkpoints: CheckpointSet, options: Options, subfolder: str, dtype: object, variant: str | None) -> Model:
+    wanted = parse_dtype(dtype)
+    cls = model_class(checkpoints, subfolder, variant)
+
+    def parts(context: BuildContext) -> Parts:
+        with context.skeleton.building():
+            module = build_deferred(context, cls, checkpoints.repository, subfolder, wanted, variant)
+        return [(Path(subfolder).name or "model", role_of(cls), module)]
+
+    model = assemble(checkpoints, parts, options.unused)
+    model.is_pipeline = False
+    mark_sensitive(model)
+    return model

@@ -1,0 +1,205 @@
+"""Carry `load_format="lowvram"` to the diffusion stages. vLLM-Omni drops it on the way."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from lowvram_init.errors import LowVramError, OptionError, UnsupportedError
+from lowvram_init.integrations.omni import seams
+from lowvram_init.integrations.plugin import LOAD_FORMAT
+
+if TYPE_CHECKING:
+    from lowvram_init.checkpoint.repository import Repository
+
+RUNNER = "lowvram_init.integrations.omni.runner.LowVramRunner"
+# The stage's own field has a default, which hides whether the user gave the flag.
+UTILIZATION_KEY = "lowvram_gpu_memory_utilization"
+_HUB_KEY = "lowvram_hub_model"
+_MARK = "lowvram_wrapper"
+_DOWNLOAD_SECONDS = 7 * 24 * 3600
+_hub_models: dict[str, list[str]] = {}  # the id and the commit behind each snapshot folder that upstream was given
+
+
+def wrap_resolver(module: ModuleType) -> None:
+    stock = getattr(module, "resolve_omni_config", None)
+    if stock is None or hasattr(stock, _MARK):
+        return  # the guard reports a missing seam, and only to those who ask for lowvram
+
+    @functools.wraps(stock)
+    def resolve_omni_config(*args: Any, **kwargs: Any) -> Any:
+        given = kwargs.get("cli_overrides") or {}
+        if given.get("load_format") == LOAD_FORMAT and given.get("quantization") is not None:
+            kwargs["cli_overrides"] = {
+                **given,
+                "quantization": in_upstream_form(read_quantization(given["quantization"])),
+            }
+        resolution = stock(*args, **kwargs)
+        formats = []
+        for stage in getattr(resolution, "stage_configs", ()):
+            own = (kwargs.get("stage_overrides") or {}).get(str(getattr(stage, "stage_id", 0)), {})
+            from_file = getattr(getattr(stage, "load_config", None), "load_format", None)
+            formats.append(own.get("load_format") or _unless_auto(given.get("load_format")) or from_file)
+            if formats[-1] == LOAD_FORMAT:
+                _claim(stage, str(args[0] if args else kwargs.get("model")))
+        path = kwargs.get("deploy_config_path")
+        meant = _asks_for_lowvram({"load_format": given.get("load_format"), "deploy_config": path})
+        if meant and LOAD_FORMAT not in formats and "load_format" not in str(kwargs.get("stage_overrides")):
+            raise OptionError(
+                f"{path or 'load_format'} seems to ask for lowvram, but no stage gets it, so the stock loader would "
+                "run. Write it exactly as lowvram, and in a deploy file under a stage_id that is a bare number."
+            )
+        return resolution
+
+    setattr(resolve_omni_config, _MARK, True)
+    for name, other in list(sys.modules.items()):  # some modules hold it by name
+        if name.startswith("vllm_omni") and getattr(other, "__dict__", {}).get("resolve_omni_config") is stock:
+            vars(other)["resolve_omni_config"] = resolve_omni_config
+
+
+def _unless_auto(load_format: object) -> object:
+    return None if load_format == "auto" else load_format
+
+
+def read_quantization(value: Any) -> Any:
+    """On a command line, the form with one method for each component is JSON."""
+    if not (isinstance(value, str) and value.lstrip().startswith("{")):
+        return value
+    try:
+        return json.loads(value)
+    except ValueError as error:
+        raise OptionError(f"--quantization {value!r} is not valid JSON ({error}). Check its quotes.") from error
+
+
+def in_upstream_form(value: Any) -> Any:
+    from lowvram_init.quant.torchao_engine import is_torchao_config
+
+    def one(item: Any) -> Any:
+        if is_torchao_config(item):
+            from torchao.core.config import config_to_dict
+
+            # As text: upstream flattens any dataclass on its way to the stage.
+            return {"method": "torchao", "torchao_config": json.dumps(config_to_dict(item))}
+        if isinstance(item, str):
+            return None if item.lower() == "none" else {"method": item}
+        return item
+
+    if isinstance(value, Mapping) and not {"method", "quant_method"} & set(value):
+        return {name: one(item) for name, item in value.items()}
+    return value if isinstance(value, str) else one(value)
+
+
+def _claim(stage: Any, model: str) -> None:
+    from lowvram_init.planning.options import Options
+
+    if not hasattr(stage, "stage_type"):
+        raise seams.refusal(["a resolved stage has no stage_type"])
+    if stage.stage_type != "diffusion":
+        return  # the other stages load through vLLM's own registry
+    seams.check()
+    try:
+        config, utilization = stage.diffusion_config, stage.cache_config.gpu_memory_utilization
+        runner, extra = config.diffusion_model_runner_cls, dict(config.additional_config or {})
+    except AttributeError as error:
+        raise seams.refusal([f"a resolved diffusion stage has no {error.name}"]) from error
+    if runner not in (None, RUNNER):
+        raise UnsupportedError(f"diffusion_model_runner_cls={runner!r} replaces lowvram's runner. Leave one out.")
+    Options.parse(extra.get(LOAD_FORMAT), gpu_memory_utilization=utilization)  # fail before any worker starts
+    config.diffusion_model_runner_cls = RUNNER
+    config.additional_config = extra | {UTILIZATION_KEY: utilization, _HUB_KEY: _hub_models.get(model)}
+
+
+def open_repository(config: Any) -> "Repository":
+    """In a worker: the model that the user named, which `config.model` may only stand in for."""
+    from lowvram_init.checkpoint.repository import Repository
+
+    if hub_model := config.additional_config.get(_HUB_KEY):
+        repository = Repository(*hub_model)
+        config.model = str(repository.folder)  # a worker on another host has its own cache
+        return repository
+    return Repository(config.model, config.revision)
+
+
+def guard_engine(module: ModuleType) -> None:
+    for name in ("Omni", "AsyncOmni"):
+        cls = vars(module).get(name)
+        if isinstance(cls, type) and cls.__module__ == module.__name__:
+            _guard(cls)
+
+
+def _guard(cls: Any) -> None:
+    stock = cls.__init__
+
+    @functools.wraps(stock)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        if not _asks_for_lowvram(kwargs):
+            stock(self, *args, **kwargs)
+            return
+        seams.check()
+        if not hasattr(sys.modules["vllm_omni.engine.omni_engine_base"].resolve_omni_config, _MARK):
+            raise seams.refusal(["the engine no longer resolves its config through resolve_omni_config"])
+        if args:
+            args = (_readable(args[0], kwargs), *args[1:])
+        elif "model" in kwargs:
+            kwargs["model"] = _readable(kwargs["model"], kwargs)
+        try:
+            stock(self, *args, **kwargs)
+        except RuntimeError as error:
+            if isinstance(error.__cause__, LowVramError):  # the engine wraps whatever its thread raised
+                raise error.__cause__ from None
+            raise
+
+    cls.__init__ = __init__
+
+
+def _asks_for_lowvram(kwargs: Mapping[str, Any]) -> bool:
+    """Read loosely, and without upstream's parsers, which may be what has moved."""
+    if _unless_auto(kwargs.get("load_format")) is not None:
+        return str(kwargs["load_format"]).strip().lower() == LOAD_FORMAT
+    text = str(kwargs.get("stage_overrides"))
+    with contextlib.suppress(OSError, TypeError):
+        text += "\n" + Path(kwargs.get("deploy_config")).read_text(errors="replace")  # type: ignore[arg-type]
+    return any("load_format" in line and LOAD_FORMAT in line.partition("#")[0].lower() for line in text.splitlines())
+
+
+def _readable(model: Any, kwargs: dict[str, Any]) -> Any:
+    """Folders that lowvram takes and upstream's own readers do not: `~`, a cache entry, byte-order marks."""
+    from lowvram_init.checkpoint.index import refuse_quantized_components
+    from lowvram_init.checkpoint.repository import Repository
+
+    local = os.path.exists(os.path.expanduser(model)) or str(model).startswith(("/", ".", "~"))
+    if not local:
+        return _without_weights(model, kwargs)
+    if os.path.isfile(model) and kwargs.get("model_class_name"):
+        return model
+    repository = Repository(model, kwargs.get("revision"))
+    refuse_quantized_components(repository)
+    folder = repository.readable_folder
+    return model if folder == Path(os.path.abspath(model)) else str(folder)
+
+
+def _without_weights(model: str, kwargs: dict[str, Any]) -> str:
+    """A Hub pipeline's snapshot, with its small files only.
+
+    Given the id, upstream would download every file of `main`, in silence, before we could say that it does not fit.
+    """
+    from vllm import envs
+
+    from lowvram_init.checkpoint.index import refuse_quantized_components
+    from lowvram_init.checkpoint.repository import Repository
+
+    if "://" in model or envs.VLLM_USE_MODELSCOPE:
+        return model
+    repository = Repository(model, kwargs.get("revision"))
+    if repository.hub is None or "model_index.json" not in repository.names():
+        return model  # other layouts are opened in ways that only their own code knows
+    refuse_quantized_components(repository)
+    if repository.remote_files():  # the download now counts as part of a stage's start
+        kwargs.update(init_timeout=_DOWNLOAD_SECONDS, stage_init_timeout=_DOWNLOAD_SECONDS)
+    _hub_models[str(repository.folder)] = [model, repository.hub.commit]
+    return str(repository.folder)

@@ -1,0 +1,64 @@
+"""vLLM's linear layers on the stored layout."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm_omni.quantization.component_config import ComponentQuantizationConfig
+
+from lowvram_init.model.model import Component
+from lowvram_init.quant.kernels import Kernel
+from lowvram_init.quant.linear import TorchLinears
+
+
+class QuantizeLater(ComponentQuantizationConfig):
+    """Tells a DiT that it will be quantized, and builds its layers unquantized for now.
+
+    A DiT that gets a config avoids fused paths that read `.weight`, and withholds the config from its sensitive layers.
+    """
+
+    def __init__(self) -> None:
+        # Encoders then come through `from_pretrained`, which knows their renamed and tied tensors.
+        super().__init__({"text_encoder": None}, self)
+
+    def get_name(self) -> str:
+        return "lowvram"
+
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        """There are no layer names to rename."""
+
+    def get_min_capability(self) -> int:
+        return 0
+
+
+class KernelMethod(LinearMethodBase):
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def create_weights(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("lowvram gives a layer its method after loading it")
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.kernel.run(x, layer.weight, layer.weight_scale, bias)
+
+
+class VllmLinears(TorchLinears):
+    def is_linear(self, module: nn.Module) -> bool:
+        if isinstance(module, LinearBase):
+            return type(module.quant_method) in (UnquantizedLinearMethod, KernelMethod)
+        return super().is_linear(module)
+
+    def use_kernel(self, layer: nn.Module, kernel: Kernel) -> None:
+        if isinstance(layer, LinearBase):
+            layer.quant_method = KernelMethod(kernel)
+        else:
+            super().use_kernel(layer, kernel)
+
+
+def mark_sensitive(dit: Component) -> None:
+    layers = [module for module in dit.module.modules() if isinstance(module, LinearBase)]
+    if any(layer.quant_config is not None for layer in layers):  # else the DiT takes no config, and marks nothing
+        dit.sensitive = {layer for layer in layers if layer.quant_config is None}

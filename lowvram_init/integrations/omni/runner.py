@@ -1,0 +1,184 @@
+"""The diffusion stage's model runner: upstream's, with our loader under it and our care around its requests."""
+
+import dataclasses
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+from typing import Any, ClassVar
+
+from vllm.config import LoadConfig
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm_omni.diffusion import registry
+from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
+from vllm_omni.diffusion.worker import diffusion_model_runner as upstream
+from vllm_omni.errors import OmniClientError
+
+from lowvram_init.checkpoint import exported
+from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.errors import BudgetError, UnsupportedError
+from lowvram_init.integrations.omni import entry, graphs, lora, offload, seams, settings, sleep
+from lowvram_init.integrations.omni.build import build, move_tables
+from lowvram_init.integrations.omni.linears import QuantizeLater
+from lowvram_init.loading.loader import Loader, LoadResult
+from lowvram_init.model.assembly import CheckpointSet
+from lowvram_init.model.model import Model, Role
+from lowvram_init.offload.requests import rewinder
+from lowvram_init.planning.activations import Request
+from lowvram_init.planning.plan import Mode
+from lowvram_init.system.patching import patched
+
+_NO_RETRY_MARGIN = 1.25  # on the estimate, where running out cannot be repaired
+
+
+class LowVramRunner(upstream.DiffusionModelRunner):
+    # For `lowvram verify`, whose engine hides its runner.
+    live: ClassVar["weakref.WeakSet[LowVramRunner]"] = weakref.WeakSet()
+
+    def __init__(self, vllm_config: Any, od_config: Any, device: Any) -> None:
+        seams.check()
+        settings.refuse_unsupported(od_config)
+        self.options = settings.read_options(od_config)
+        super().__init__(vllm_config=vllm_config, od_config=od_config, device=device)
+        self.repository: Repository | None = None  # set it where the config's model is only a stand-in folder
+        self.loaded: LoadResult | None = None
+        self._steps: dict[str, Request] = {}
+        self.live.add(self)
+
+    def prepare(
+        self, load_format: str = "default", custom: str | None = None, plan_only: bool = False
+    ) -> tuple[Any, Loader]:
+        """The pipeline's skeleton and its plan."""
+        started, config = time.perf_counter(), self.od_config
+        repository = self.repository or entry.open_repository(config)
+        if self.options.quantization or exported.MANIFEST in repository.names():
+            config.quantization_config = QuantizeLater()
+        graphs.turn_off(config)
+        loader = DiffusersPipelineLoader(LoadConfig(), config)
+        pipeline, model = build(
+            loader, CheckpointSet(repository, headers_only=plan_only), self.options, load_format, custom
+        )
+        lora.fuse_distilled(loader, pipeline, model)
+        runtime = dataclasses.replace(settings.read_runtime(config, self.device), plan_only=plan_only)
+        load = Loader(model, self.options, runtime, started)
+        if runtime.mode is Mode.WHOLE and not load.plan.fits_card:
+            raise UnsupportedError(
+                "Whole-model compilation (--diffusion-compile-granularity full) needs every weight to stay on the "
+                "card, and here some must stream. Use regional, the default."
+            )
+        loader._apply_skip_softmax_calibration(pipeline)
+        return pipeline, load
+
+    def load_model(
+        self,
+        memory_pool_context_fn: Callable[..., Any] | None = None,
+        load_format: str = "default",
+        custom_pipeline_name: str | None = None,
+        initialize_lora: Callable[[], None] | None = None,
+    ) -> None:
+        if load_format == "dummy":
+            return
+        loader = _Loader(self)
+        try:
+            with patched(upstream, "DiffusersPipelineLoader", lambda *args, **kwargs: loader):
+                super().load_model(None, load_format, custom_pipeline_name, initialize_lora)
+            if loader.model is None:
+                raise seams.refusal(["the runner no longer loads through DiffusersPipelineLoader"])
+        except BaseException:
+            if self.loaded is not None:
+                self.loaded.cap.lift()
+            self.pipeline = self.loaded = None
+            raise
+        offload.keep_host_copies(loader.model, loader.homes)
+        if self.loaded is not None and self.loaded.plan.mode is Mode.LAYERWISE_OFFLOAD:
+            offload.match_prefetched_blocks(loader.model)
+        if self.od_config.enable_sleep_mode and memory_pool_context_fn is not None:
+            sleep.attach(getattr(memory_pool_context_fn, "__self__"))  # noqa: B009
+
+    def _execute_request_list(self, reqs: list[Any], **kwargs: Any) -> Any:
+        def attempt() -> Any:
+            return super(LowVramRunner, self)._execute_request_list(reqs, **kwargs)
+
+        requests = self.loaded.requests if self.loaded else None
+        if requests is None or not reqs:
+            return attempt()
+        generators = [(req.sampling_params, req.sampling_params.generator) for req in reqs]
+        rewinders = [rewinder(generator) for _, generator in generators]
+
+        def rewind() -> None:
+            for (params, generator), restore in zip(generators, rewinders, strict=True):
+                params.generator = generator  # None makes upstream seed a new one
+                restore()
+
+        request = _together([self._request(req) for req in reqs])
+        try:
+            if (self.od_config.num_gpus or 1) == 1:
+                return requests.serve(request, attempt, rewind)
+            try:  # one rank cannot start again without the others
+                with requests.prepared(request, _NO_RETRY_MARGIN):
+                    return attempt()
+            finally:
+                requests.finish()
+        except BudgetError as error:
+            raise OmniClientError(str(error), status_code=HTTPStatus.BAD_REQUEST) from None
+
+    def execute_stepwise(self, scheduler_output: Any) -> Any:
+        requests = self.loaded.requests if self.loaded else None
+        self._steps |= {new.req.request_id: self._request(new.req) for new in scheduler_output.scheduled_new_reqs}
+        if requests is None or not self._steps:
+            return super().execute_stepwise(scheduler_output)
+        try:
+            with requests.prepared(_together(list(self._steps.values())), _NO_RETRY_MARGIN):
+                return super().execute_stepwise(scheduler_output)
+        finally:
+            self._steps = {name: request for name, request in self._steps.items() if name in self.state_cache}
+            if not self._steps:
+                requests.finish()
+
+    def _request(self, req: Any) -> Request:
+        assert self.loaded is not None and self.loaded.plan.request is not None
+        params, usual = req.sampling_params, self.loaded.plan.request
+        pictures = (req.prompt.get("multi_modal_data") or {}).get("image") if isinstance(req.prompt, dict) else None
+        return Request(
+            width=params.width or usual.width,
+            height=params.height or usual.height,
+            frames=(params.num_frames or usual.frames) if usual.frames > 1 or (params.num_frames or 0) > 1 else 1,
+            references=len(pictures) if isinstance(pictures, list | tuple) else int(pictures is not None),
+            images=max(1, params.num_outputs_per_prompt or 1),
+            guided=(params.true_cfg_scale or 1) > 1,
+        )
+
+
+def _together(requests: Sequence[Request]) -> Request:
+    largest = max(requests, key=lambda request: (request.references, request.width * request.height * request.frames))
+    return dataclasses.replace(largest, images=sum(request.images for request in requests))
+
+
+class _Loader:
+    """Stands in for upstream's loader during one `load_model`."""
+
+    def __init__(self, runner: LowVramRunner) -> None:
+        self._runner = runner
+        self.model: Model | None = None
+        self.homes: offload.Homes = {}
+
+    def load_model(self, load_format: str, custom_pipeline_name: str | None, **placement: Any) -> Any:
+        runner = self._runner
+        pipeline, load = runner.prepare(load_format or "default", custom_pipeline_name)
+        runner.loaded = load.run()
+        weakref.finalize(runner, runner.loaded.cap.lift).atexit = False
+        self.model = load.model
+        if load.plan.mode.is_upstream_offload:
+            self.homes = offload.prepare(runner.od_config, pipeline, load.model, load.plan)
+        else:
+            move_tables(pipeline, runner.device)
+        for module in pipeline.modules():
+            method = getattr(module, "quant_method", None)
+            if isinstance(method, QuantizeMethodBase) and not isinstance(module, LinearBase):  # such as experts
+                method.process_weights_after_loading(module)
+        registry._apply_wan_vae_fastpath_if_enabled(pipeline, runner.od_config)
+        for vae in (component.module for component in load.model.components if component.role is Role.VAE):
+            if hasattr(vae, "_tiled_decode_adaptive"):  # it would hide running out of memory, and change pixels
+                vae._tiled_decode_adaptive = vae.tiled_decode
+        return pipeline.eval()

@@ -1,0 +1,36 @@
+"""The entry point. It imports neither vLLM nor torch, and only waits for the modules that it must reach."""
+
+import functools
+from types import ModuleType
+
+import wrapt
+
+LOAD_FORMAT = "lowvram"
+
+
+def _register_loader(module: ModuleType) -> None:
+    from lowvram_init.integrations.vllm.loader import LowVramLoader
+
+    module.register_model_loader(LOAD_FORMAT)(LowVramLoader)
+
+
+def _wrap_resolver(module: ModuleType) -> None:
+    from lowvram_init.integrations.omni import entry
+
+    entry.wrap_resolver(module)
+
+
+def _guard_engine(module: ModuleType) -> None:
+    from lowvram_init.integrations.omni import entry
+
+    entry.guard_engine(module)
+
+
+@functools.cache
+def register() -> None:
+    """Also called as one of vLLM-Omni's platform plugins, where returning None means "not a platform"."""
+    wrapt.register_post_import_hook(_register_loader, "vllm.model_executor.model_loader")
+    wrapt.register_post_import_hook(_wrap_resolver, "vllm_omni.config.resolver")
+    # The public classes are the least likely to move, so they are where a moved seam is noticed.
+    wrapt.register_post_import_hook(_guard_engine, "vllm_omni.entrypoints.omni")
+    wrapt.register_post_import_hook(_guard_engine, "vllm_omni.entrypoints.async_omni")

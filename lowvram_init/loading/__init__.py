@@ -1,0 +1,1 @@
+"""Carrying out a plan: reading, quantizing, exports, the cache and the summary."""

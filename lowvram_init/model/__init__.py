@@ -1,0 +1,1 @@
+"""A model that is built and not yet loaded."""

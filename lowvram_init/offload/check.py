@@ -1,0 +1,45 @@
+"""Test on the user's card that a streamed block computes what a resident one does."""
+
+import torch
+from torch import nn
+
+from lowvram_init.errors import UnsupportedError
+from lowvram_init.offload.prefetcher import Prefetcher
+from lowvram_init.offload.residency import Residency
+from lowvram_init.offload.state import OffloadState
+from lowvram_init.quant.check import LayerShape, sample_input, sample_layer
+from lowvram_init.quant.kernels import Kernel
+from lowvram_init.quant.linear import TorchLinears
+
+_BLOCKS = 4  # more than the buffers, so that each is reused
+_WIDTH = 1024
+
+
+@torch.no_grad()
+def check_streaming(kernel: Kernel, dtype: torch.dtype, device: torch.device) -> None:
+    shape = LayerShape(_WIDTH, _WIDTH, True, dtype)
+    layers = [_layer(kernel, shape, device, seed) for seed in range(_BLOCKS)]
+    x = sample_input(kernel.format, shape, 64, device)
+    expected = [layer(x) for layer in layers]
+    groups = [OffloadState(f"check.{i}", [layer], list(layer.parameters()), device) for i, layer in enumerate(layers)]
+    for group in groups:
+        group.offload()
+    for group in groups[: _BLOCKS // 2]:
+        group.pin()
+    residency = Residency([groups], groups, Prefetcher(device), host_spare=0, looping=[True])
+    got = [layer(x) for layer in 2 * layers]
+    residency.suspend()
+    if not all(bool((a == b).all()) for a, b in zip(got, 2 * expected, strict=True)):
+        raise UnsupportedError(
+            f"On this card, a streamed layer and a resident one disagree under the {kernel.name!r} kernel, so images "
+            'would be noise. Try "kernel": "reference", and report the output of `lowvram doctor`.'
+        )
+
+
+def _layer(kernel: Kernel, shape: LayerShape, device: torch.device, seed: int) -> nn.Module:
+    layer = nn.Linear(shape.in_features, shape.out_features, device="meta")
+    tensors = sample_layer(kernel.format, shape, device, seed)
+    for name, tensor in zip(("weight", "weight_scale", "bias"), tensors, strict=True):
+        layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+    TorchLinears().use_kernel(layer, kernel)
+    return layer

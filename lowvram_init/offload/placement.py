@@ -1,0 +1,73 @@
+"""Hand the loaded groups to the residency manager."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lowvram_init.loading.fill import final_tensors
+from lowvram_init.model.groups import Kind, WeightGroup
+from lowvram_init.model.model import Role, Weight
+from lowvram_init.offload.prefetcher import Prefetcher
+from lowvram_init.offload.residency import Residency
+from lowvram_init.offload.state import OffloadState
+from lowvram_init.planning.plan import GroupSize, Place, Plan
+from lowvram_init.system import allocator
+from lowvram_init.system.log import logger
+from lowvram_init.system.sizes import mib
+
+PINNABLE = 0.75  # of the host's budget: pinned pages can never be swapped or compacted
+
+
+def settle(
+    plan: Plan, items: Mapping[WeightGroup, GroupSize], device: torch.device, mapped: Mapping[Weight, list[Tensor]]
+) -> Residency:
+    """`mapped` has a file's view of a weight's tensors, where leaving the card should just drop them."""
+    groups: dict[GroupSize, OffloadState] = {}
+    for group, item in items.items():
+        if item in plan.eviction_order:
+            tensors: list[Tensor] = []
+            views: list[Tensor | None] = []
+            for weight in group.weights:
+                own = final_tensors(weight)
+                tensors += own
+                views += mapped.get(weight) or [None] * len(own)
+            name = f"{group.component.name}.{group.name}"
+            groups[item] = OffloadState(name, group.modules, tensors, device, views, group.kind is Kind.TABLE)
+    _pin(plan, groups)
+    roles = {item.component: item.role for item in groups}
+    return Residency(
+        [[group for item, group in groups.items() if item.component == name] for name in roles],
+        [groups[item] for item in plan.eviction_order],
+        Prefetcher(device),
+        host_spare=plan.budget.host - plan.host_bytes,
+        looping=[role is Role.DIT for role in roles.values()],
+    )
+
+
+def _pin(plan: Plan, groups: Mapping[GroupSize, OffloadState]) -> None:
+    # The DiT first: it moves in every step.
+    wanted = [
+        item
+        for item in reversed(plan.eviction_order)
+        if plan.places[item] is Place.HOST and item.kind is not Kind.TABLE
+    ]
+    pinned = 0
+    for item in wanted:
+        obstacle = _obstacle_to_pinning(plan, pinned, item)
+        if obstacle is None and not groups[item].pin():
+            obstacle = f"The system pins no more than {mib(pinned)}"
+        if obstacle is not None:
+            rest = sum(item.nbytes for item in wanted) - pinned
+            logger.info("%s, so %s of weights stay in ordinary memory, and stream more slowly.", obstacle, mib(rest))
+            return
+        pinned += item.nbytes
+
+
+def _obstacle_to_pinning(plan: Plan, pinned: int, item: GroupSize) -> str | None:
+    if not allocator.may_pin_weights():
+        return "This is WSL, and VLLM_WSL2_ENABLE_PIN_MEMORY=1 is not set"
+    # Repacking holds the group twice for a moment.
+    if pinned + item.nbytes > PINNABLE * plan.budget.host or plan.host_bytes + item.nbytes > plan.budget.host:
+        return f"The host's budget of {mib(plan.budget.host)} leaves no room to pin more than {mib(pinned)}"
+    return None

@@ -1,0 +1,256 @@
+"""Make room for each request, and try again when the estimate was too low."""
+
+import contextlib
+import dataclasses
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from lowvram_init.errors import BudgetError, first_line
+from lowvram_init.offload.residency import Residency
+from lowvram_init.planning.activations import TILE, ActivationEstimator, Request
+from lowvram_init.planning.budget import Budget
+from lowvram_init.system import allocator, host_memory
+from lowvram_init.system.log import logger
+from lowvram_init.system.shortage import find_shortage, is_shortage
+from lowvram_init.system.sizes import MIB, mib
+
+T = TypeVar("T")
+_REMEMBERED = 256
+_OUTSIDE_RETRIES = 3
+_OUTSIDE_STEP = 256 * MIB
+
+
+class _Ceilings(NamedTuple):
+    """Caps on reserved memory for one request, lowest first."""
+
+    roomy: int  # leaves the whole reserve free, whatever other programs have taken since the load
+    planned: int
+    utmost: int  # spends the reserve
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """What one attempt at a request is given."""
+
+    activation_bytes: int
+    tiled: bool
+    ceiling: int
+
+
+class RequestMemoryManager:
+    def __init__(
+        self,
+        residency: Residency,
+        estimator: ActivationEstimator,
+        vaes: Sequence[nn.Module],
+        device: torch.device,
+        cap: allocator.Cap,
+        budget: Budget,
+        held: int,
+    ) -> None:
+        """`held` is what the process had on the card before the load."""
+        self.residency, self._estimator, self._device, self._cap = residency, estimator, device, cap
+        self._budget, self._limit = budget, held + (budget.card or 0)
+        self._vaes = [vae for vae in vaes if hasattr(vae, "use_tiling")]
+        self._learned: dict[Request, tuple[int, bool]] = {}  # room and tiling, where the estimate fell short
+        self._in_progress: tuple[Request, _Terms] | None = None
+
+    def _ceilings(self) -> _Ceilings:
+        reach = allocator.reach(self._device)
+        utmost = min(self._limit + self._budget.spare, reach)
+        return _Ceilings(min(self._limit, reach - self._budget.reserve), min(self._limit, reach), utmost)
+
+    def _free(self, ceiling: int) -> int:
+        return ceiling - allocator.reserved(self._device)
+
+    def _first_terms(self, request: Request, margin: float = 1) -> _Terms:
+        allocator.release_cache(self._device)
+        ceilings = self._ceilings()
+        floor = allocator.reserved(self._device) - self.residency.can_free()
+        if self._estimator.least_activation_bytes(request) > ceilings.utmost - floor:
+            raise self._too_large(request, ceilings.utmost - floor)
+        tiled = any(vae.use_tiling for vae in self._vaes)
+        activation_bytes, in_tiles = (
+            self._estimator.activation_bytes(request, tiled),
+            self._estimator.activation_bytes(request, True),
+        )
+        if request in self._learned:
+            activation_bytes, tiled = self._learned[request]
+        elif (
+            activation_bytes > ceilings.planned - allocator.allocated(self._device) + self.residency.can_free()
+            and in_tiles < activation_bytes
+        ):
+            activation_bytes, tiled = in_tiles, True
+        activation_bytes = int(activation_bytes * margin)
+        return _Terms(
+            activation_bytes, tiled, next((c for c in ceilings if floor + activation_bytes <= c), ceilings.utmost)
+        )
+
+    def _make_room(self, terms: _Terms) -> None:
+        self._cap.set(self._ceilings().utmost)  # evicting may need larger buffers
+        # More than once, since a page that a block shares with its neighbour stays reserved.
+        while self.residency.evict(terms.activation_bytes - self._free(terms.ceiling)):
+            allocator.release_cache(self._device)
+        self.residency.resume()
+        self._cap.set(terms.ceiling)
+
+    @contextlib.contextmanager
+    def prepared(self, request: Request, margin: float) -> Iterator[None]:
+        """Make room by estimate alone, for work that cannot be tried twice. The caller calls `finish`."""
+        if self._in_progress is None or self._in_progress[0] != request:  # not again for each step
+            self._in_progress = (request, self._first_terms(request, margin))
+            self._make_room(self._in_progress[1])
+        with self._tiling(request, self._in_progress[1].tiled):
+            yield
+
+    def serve(self, request: Request, attempt: Callable[[], T], rewind: Callable[[], None]) -> T:
+        """`rewind` undoes what a failed attempt did to the random generators, so that the image stays the same."""
+        terms, moved_before = self._first_terms(request), self._moved()
+        outside_shortages = 0
+        try:
+            while True:
+                try:
+                    return self._try(request, terms, attempt)
+                except Exception as error:
+                    if not is_shortage(error):
+                        raise
+                    # Only text leaves this block: the traceback holds the failed attempt's tensors.
+                    outside = _outside_the_allocator(error)
+                gc.collect()
+                allocator.release_cache(self._device)
+                free = self._free(terms.ceiling)
+                if outside is None:
+                    terms = self._with_more_room(request, terms)
+                elif (outside_shortages := outside_shortages + 1) <= _OUTSIDE_RETRIES:
+                    terms = self._with_more_outside(terms)
+                else:
+                    raise BudgetError(
+                        f"The card keeps running short outside PyTorch's allocator ({outside}). "
+                        "Close other programs that use it, or set a larger reserve."
+                    )
+                logger.info("%s ran out of memory with %s free. Trying again with more room.", request, mib(free))
+                rewind()
+        finally:
+            self.finish()
+            if moved := self._moved() - moved_before:
+                logger.info("Streamed for %s: %s", request, "; ".join(f"{c} {mib(size)}" for c, size in moved.items()))
+
+    def _try(self, request: Request, terms: _Terms, attempt: Callable[[], T]) -> T:
+        self._make_room(terms)
+        free, refusals = self._free(terms.ceiling), allocator.refusals(self._device)
+        with self._tiling(request, terms.tiled):
+            result = attempt()
+        if allocator.refusals(self._device) > refusals:
+            # No second try: cuDNN remembers the engine that it fell back to, for this shape.
+            logger.warning(
+                "In %s, a library was refused memory and went on without it. For cuDNN that means a slower "
+                "convolution, with other rounding, until a restart. To avoid it, plan for a larger size.", request,
+            )  # fmt: skip
+            self._learn(request, free + min(self._step(free), self.residency.can_free()), terms.tiled)
+        return result
+
+    def _step(self, free: int) -> int:
+        return max(free // 2, self._limit // 16)
+
+    def _with_more_room(self, request: Request, terms: _Terms) -> _Terms:
+        """What keeps the pixels and the reserve comes first."""
+        ceilings, free = self._ceilings(), self._free(terms.ceiling)
+        if self.residency.can_free():
+            terms = dataclasses.replace(terms, activation_bytes=free + min(self._step(free), self.residency.can_free()))
+        elif terms.ceiling < ceilings.planned:
+            terms = _Terms(self._free(ceilings.planned), terms.tiled, ceilings.planned)
+        elif self._vaes and not terms.tiled:
+            terms = dataclasses.replace(terms, tiled=True)
+        elif terms.ceiling < ceilings.utmost:
+            terms = _Terms(self._free(ceilings.utmost), terms.tiled, ceilings.utmost)
+        else:
+            self._learned.pop(request, None)
+            raise self._too_large(request, free)
+        self._learn(request, terms.activation_bytes, terms.tiled)
+        return terms
+
+    def _with_more_outside(self, terms: _Terms) -> _Terms:
+        """A kernel's code or a library's handle found no memory, so the allocator must leave more, and not take it."""
+        free = self._free(terms.ceiling)
+        activation_bytes = min(terms.activation_bytes, free)
+        unneeded = free - activation_bytes + self.residency.can_free()
+        return _Terms(activation_bytes, terms.tiled, terms.ceiling - min(_OUTSIDE_STEP, unneeded))
+
+    def _learn(self, request: Request, activation_bytes: int, tiled: bool) -> None:
+        if len(self._learned) >= _REMEMBERED:
+            self._learned.clear()
+        self._learned[request] = (activation_bytes, tiled)
+
+    def finish(self) -> None:
+        """Restore the planned placement, and give back what the request left in the caches."""
+        self._in_progress = None
+        allocator.release_cache(self._device)  # first, or returning weights would split its large segments
+        ceilings = self._ceilings()
+        self._cap.set(ceilings.utmost)
+        if self.residency.evicted_bytes <= self._free(ceilings.roomy) + self.residency.prefetcher.nbytes:
+            self.residency.restore()
+        self._cap.set(self._limit)
+        allocator.release_cache(self._device)
+        host_memory.trim()
+
+    def _moved(self) -> Counter[str]:
+        """The bytes that have been streamed to the card, by component."""
+        totals: Counter[str] = Counter()
+        for name, size in self.residency.prefetcher.moved.items():
+            totals[name.partition(".")[0]] += size
+        return totals
+
+    @contextlib.contextmanager
+    def _tiling(self, request: Request, tiled: bool) -> Iterator[None]:
+        changes = []
+        for vae in self._vaes:
+            if tiled and not vae.use_tiling:
+                logger.info("Decoding %s in tiles to fit the card, which changes pixels slightly.", request)
+                changes += [(vae, name, getattr(vae, name), value) for name, value in _tile_settings(vae).items()]
+        for vae, name, _, value in changes:
+            setattr(vae, name, value)
+        try:
+            yield
+        finally:
+            for vae, name, before, _ in changes:
+                setattr(vae, name, before)
+
+    def _too_large(self, request: Request, most: int) -> BudgetError:
+        estimate = max(self._estimator.activation_bytes(request, True), most)
+        limit = self._limit + self._budget.spare
+        return BudgetError(
+            f"A request for {request} does not fit: it needs more than the {mib(most)} that are left of the card's "
+            f"{mib(limit)} with every weight moved off that can be (an estimated {mib(estimate)} or more). "
+            "Ask for a smaller size, fewer images or fewer reference images."
+        )
+
+
+def _outside_the_allocator(error: BaseException) -> str | None:
+    """The shortage in words, unless it is the allocator's own."""
+    cause = find_shortage(error)
+    return None if cause is None or isinstance(cause, torch.OutOfMemoryError) else first_line(cause)
+
+
+def _tile_settings(vae: nn.Module) -> dict[str, object]:
+    side, latent = getattr(vae, "tile_sample_min_size", None), getattr(vae, "tile_latent_min_size", None)
+    if isinstance(side, int) and isinstance(latent, int) and side > TILE:  # FLUX's default tile is a whole image
+        return {"use_tiling": True, "tile_sample_min_size": TILE, "tile_latent_min_size": latent * TILE // side}
+    return {"use_tiling": True}
+
+
+def rewinder(generators: object) -> Callable[[], None]:
+    """A function that puts one generator, or a list of them, back to where it is now."""
+    found = generators if isinstance(generators, list | tuple) else [generators]
+    states = [(generator, generator.get_state()) for generator in found if isinstance(generator, torch.Generator)]
+
+    def rewind() -> None:
+        for generator, state in states:
+            generator.set_state(state)
+
+    return rewind

@@ -1,0 +1,106 @@
+"""A plan in words, as a table, and as JSON."""
+
+from typing import Any
+
+from lowvram_init.model.groups import Kind
+from lowvram_init.planning.budget import FREE_MEMORY
+from lowvram_init.planning.plan import Mode, Place, Plan
+from lowvram_init.system.sizes import mib, table
+
+
+def _components(plan: Plan) -> dict[str, dict[str, Any]]:
+    components = {}
+    for name in dict.fromkeys(item.component for item in plan.places):
+        items = [item for item in plan.places if item.component == name]
+        blocks = [item for item in items if item.kind is Kind.BLOCK]
+        resident = sum(plan.places[item] is Place.CARD for item in blocks)
+        if all(plan.places[item] is Place.CARD for item in items):
+            place = "card"
+        elif plan.budget.card is None:
+            place = "host"
+        elif plan.mode is Mode.CPU_OFFLOAD:
+            place = "card in its turn"
+        else:
+            place = f"{resident} of {len(blocks)} blocks on the card"
+        components[name] = {
+            "format": max(items, key=lambda item: (item.quantized, item.nbytes)).format,
+            "place": place,
+            "bytes": sum(item.nbytes for item in items),
+            "device_bytes": plan.bytes_in(Place.CARD, items),
+            "host_bytes": plan.bytes_in(Place.HOST, items),
+            "file_bytes": plan.bytes_in(Place.FILE, items),
+            "blocks": len(blocks),
+            "resident_blocks": resident,
+        }
+    return components
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    return {
+        "fits": plan.fits,
+        "device_bytes": plan.device_bytes,
+        "host_bytes": plan.host_bytes,
+        "file_bytes": plan.bytes_in(Place.FILE),
+        "device_budget_bytes": plan.budget.card,
+        "reserve_bytes": None if plan.budget.card is None else plan.budget.reserve,
+        "host_budget_bytes": plan.budget.host,
+        "size": str(plan.request) if plan.request else None,
+        "estimated_request_bytes": plan.activation_bytes,
+        "step_bytes": plan.step_bytes,
+        "vae_tiling": plan.tiled,
+        "components": _components(plan),
+        "refusal": None if plan.fits else refusal(plan),
+    }
+
+
+def as_text(plan: Plan) -> str:
+    keys = ("bytes", "device_bytes", "host_bytes", "file_bytes")
+    rows = [["component", "format", "place", "size", "card", "host", "mapped"]]
+    rows += [[name, c["format"], c["place"], *(mib(c[key]) for key in keys)] for name, c in _components(plan).items()]
+    lines, budget = [table(rows, left=3)], plan.budget
+    if budget.card is not None:
+        transit = plan.device_bytes - plan.bytes_in(Place.CARD)
+        card = f"Card: {mib(plan.device_bytes)} of weights" + (f" ({mib(transit)} in transit)" if transit else "")
+        card += f" + {mib(plan.activation_bytes)} kept for a {plan.request} request (estimate)" if plan.request else ""
+        lines.append(f"{card}, of {mib(budget.card)} ({budget.card_origin})")
+    lines.append(f"Host: {mib(plan.host_bytes)} of weights, of {mib(budget.host)} ({budget.host_source})")
+    if plan.request:
+        lines.append(f"Moved to the card in each denoising step: {mib(plan.step_bytes)}")
+    if plan.tiled and plan.fits:
+        lines.append(f"The VAE decodes {plan.request} in tiles, which changes pixels slightly.")
+    if plan.fits and any(place is Place.FILE and not item.exported for item, place in plan.places.items()):
+        lines.append("The host is short of memory, so unquantized weights are read from disk as they are needed.")
+    if plan.fits and plan.smaller_than_usual:
+        lines.append(f"It fits, but only up to about {plan.request}.")
+    else:
+        lines.append("It fits." if plan.fits else refusal(plan))
+    return "\n".join(lines)
+
+
+def refusal(plan: Plan) -> str:
+    """What is needed, what there is, and what would help."""
+    budget, reasons = plan.budget, []
+    quantize = [] if any(item.quantized for item in plan.places) else ["quantize to int8 or fp8"]
+    if not plan.fits_card and budget.card is not None:
+        cures = quantize + {
+            Mode.FIT: ["plan for a smaller size"] if not plan.smaller_than_usual else [],
+            Mode.WHOLE: ["let blocks stream, as load_pipeline and the server do"],
+        }.get(plan.mode, [f"leave out {plan.mode.value}, so that lowvram places the weights itself"])
+        if budget.card_source != FREE_MEMORY:
+            cures.append(f"raise {budget.card_source}")
+        else:
+            cures += ["free the card", "set a smaller reserve"] if budget.reserve else ["free the card"]
+        estimate = f"an estimated {mib(plan.activation_bytes)} for a {plan.request} request"
+        parts = f" ({mib(plan.device_bytes)} of weights, {estimate})"
+        reasons.append(
+            f"It does not fit the card: it needs {mib(plan.least_card)}{parts if plan.request else ''}, and there are "
+            f"{mib(budget.card)} ({budget.card_origin}). What would help: {'; '.join(cures)}."
+        )
+    if not plan.fits_host:
+        cures = [*quantize, "set cache_dir, or serve a folder from `lowvram export`, so that weights stay in files"]
+        cures += [f"leave out {plan.mode.value}"] if plan.mode.is_upstream_offload else []
+        reasons.append(
+            f"It does not fit the host: it needs {mib(plan.host_bytes)}, and there are {mib(budget.host)} "
+            f"({budget.host_source}). What would help: {'; '.join(cures)}."
+        )
+    return "\n".join(reasons)

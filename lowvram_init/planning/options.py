@@ -1,0 +1,116 @@
+"""What the user asked for, checked once, whichever way it arrived."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lowvram_init.errors import OptionError
+from lowvram_init.planning.activations import Request
+from lowvram_init.quant.formats import FORMATS, Format
+from lowvram_init.quant.torchao_engine import TorchaoScheme, is_torchao_config
+from lowvram_init.system.sizes import parse_size
+
+Scheme = Format | TorchaoScheme
+KEYS = ("vram", "ram", "reserve", "size", "ignore", "unused", "kernel", "cache_dir")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """The scheme for every DiT and text encoder, and the exceptions by component."""
+
+    default: Scheme | None = None
+    components: Mapping[str, Scheme | None] = field(default_factory=dict)
+    ignore: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.default is not None or any(self.components.values())
+
+    def scheme(self, component: str) -> Scheme | None:
+        # As in vLLM-Omni, `text_encoder` covers `text_encoder_2` unless that has an entry of its own.
+        keys = [key for key in self.components if component.startswith(key)]
+        return self.components[max(keys, key=len)] if keys else self.default
+
+    @classmethod
+    def parse(cls, value: object) -> Quantization:
+        if isinstance(value, Quantization):
+            return value
+        if not isinstance(value, Mapping) or "method" in value:
+            scheme, ignore = _parse_scheme(value, "")
+            return cls(scheme, {}, ignore)
+        parsed = {str(key): _parse_scheme(item, "" if key == "default" else str(key)) for key, item in value.items()}
+        schemes = {key: scheme for key, (scheme, _) in parsed.items()}
+        return cls(schemes.pop("default", None), schemes, sum((ignore for _, ignore in parsed.values()), ()))
+
+
+def _parse_scheme(value: object, component: str) -> tuple[Scheme | None, tuple[str, ...]]:
+    ignore: tuple[str, ...] = ()
+    if isinstance(value, Mapping):
+        if "method" not in value or set(value) - {"method", "ignored_layers"}:
+            raise OptionError(f'quantization {dict(value)!r} must have the form {{"method": "int8"}}.')
+        ignore = tuple(f"{component}*{part}*" for part in _patterns(value.get("ignored_layers"), "ignored_layers"))
+        value = value["method"]
+    name = value.strip().lower() if isinstance(value, str) else None
+    if value is None or name == "none":
+        return None, ignore
+    if name in FORMATS:
+        return FORMATS[name], ignore
+    if is_torchao_config(value):
+        return TorchaoScheme(value), ignore
+    raise OptionError(f"quantization {value!r} is not one that lowvram makes. Use fp8, int8 or a torchao config.")
+
+
+def _patterns(value: object, option: str) -> tuple[str, ...]:
+    items = [value] if isinstance(value, str) else value or []
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) and item.strip() for item in items):
+        raise OptionError(f'{option}={value!r} must be a list of patterns, such as ["*img_mlp*"].')
+    return tuple(item.strip() for item in items)
+
+
+@dataclass(frozen=True)
+class Options:
+    quantization: Quantization = field(default_factory=Quantization)
+    vram: int | None = None
+    ram: int | None = None
+    reserve: int | None = None
+    gpu_memory_utilization: float | None = None
+    size: Request | None = None
+    ignore: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
+    kernel: str | None = None
+    cache_dir: Path | None = None
+
+    @classmethod
+    def parse(cls, given: Any, quantization: object = None, gpu_memory_utilization: float | None = None) -> Options:
+        """`given` is the `lowvram` entry of `--additional-config`, or the same keys from Python or the CLI."""
+        given = {} if given is None else given
+        if not isinstance(given, Mapping):
+            raise OptionError(f'The lowvram options must be a mapping, such as {{"vram": "8GiB"}}, not {given!r}.')
+        for key in given:
+            if key not in KEYS:
+                close = difflib.get_close_matches(str(key).lower(), KEYS, n=1)
+                hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(KEYS)}."
+                raise OptionError(f"{key!r} is not a lowvram option. {hint}")
+        if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
+            raise OptionError(f"gpu_memory_utilization={gpu_memory_utilization} must be above 0 and at most 1.")
+        values = {key: value for key, value in given.items() if value is not None}
+        for key in ("kernel", "cache_dir"):
+            if key in values and not (isinstance(values[key], str | os.PathLike) and str(values[key]).strip()):
+                raise OptionError(f"{key}={values[key]!r} must be a non-empty string.")
+        parsed = Quantization.parse(quantization)
+        return cls(
+            quantization=parsed,
+            vram=parse_size(values["vram"], "vram") if "vram" in values else None,
+            ram=parse_size(values["ram"], "ram") if "ram" in values else None,
+            reserve=parse_size(values["reserve"], "reserve", may_be_zero=True) if "reserve" in values else None,
+            gpu_memory_utilization=gpu_memory_utilization,
+            size=Request.parse(values["size"]) if "size" in values else None,
+            ignore=_patterns(values.get("ignore"), "ignore") + parsed.ignore,
+            unused=_patterns(values.get("unused"), "unused"),
+            kernel=str(values["kernel"]).strip().lower() if "kernel" in values else None,
+            cache_dir=Path(values["cache_dir"]).expanduser() if "cache_dir" in values else None,
+        )

@@ -1,0 +1,1 @@
+"""The card, host memory, logging, profiling, sizes and scoped patches."""

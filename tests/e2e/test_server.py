@@ -1,0 +1,106 @@
+"""The real `vllm serve`, over HTTP. Each start takes most of a minute, so these are few."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from engines import engine
+from server import Server, environment, image_of
+from softcard.shortages import FORMS
+
+from lowvram_init.cli.probes.images import psnr
+
+pytestmark = pytest.mark.slow
+OURS = ["--load-format", "lowvram", "--enforce-eager"]
+
+
+def test_the_demo_runs_out_of_memory_with_the_stock_loader_and_paints_with_ours(tmp_path):
+    command = [sys.executable, Path(__file__).parents[2] / "scripts/demo.py", "--out", tmp_path]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [path.parent.name for path in tmp_path.glob("*/image.png")] == ["lowvram"]
+
+
+def test_fifty_mixed_requests_leave_memory_where_it_was_and_shortages_change_no_image(small, tmp_path):
+    statuses = {"64x64": 200, "128x128": 200, "192x128": 200, "448x448": 200, "4096x4096": 400}
+    each = '{"transformer": {"method": "int8"}, "text_encoder": "int8"}'
+    flags = [
+        *OURS,
+        "--quantization",
+        each,
+        "--gpu-memory-utilization",
+        "0.034",
+        "--additional-config",
+        '{"lowvram": {"size": "128x128"}}',
+    ]
+    # By default, up to 64 MiB of freed memory stays on top of a thread's heap, which would pass for a leak or hide one.
+    heap = {"MALLOC_TRIM_THRESHOLD_": str(1 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+    with Server(small, flags, 4000, tmp_path, env=heap) as running:
+        assert running.wait_until_ready(), running.first_error()
+        first = {size: running.send(size) for size in statuses}
+        assert {size: response.status_code for size, response in first.items()} == statuses
+        assert "4096x4096 does not fit" in first["4096x4096"].text
+        running.send("64x64")
+        card, host = running.card().reserved, running.host_mib()
+        for size in random.Random(0).choices(list(statuses), weights=(8, 8, 4, 1, 3), k=50):
+            response = running.send(size)
+            assert response.status_code == statuses[size]
+            assert not response.is_success or image_of(response) == image_of(first[size])
+        running.send("64x64")
+        print(f"card {card} -> {running.card().reserved} MiB, host {host} -> {running.host_mib()} MiB")
+        assert running.card().reserved == card
+        assert running.host_mib() <= 1.03 * host
+        assert running.card().most_reserved <= 136
+        assert "Streamed for 448x448" in running.log
+        for form in FORMS:
+            running.fail_next_attention(form)
+            logged = len(running.log)
+            assert image_of(running.send("128x128")) == image_of(first["128x128"])
+            assert "Trying again" in running.log[logged:]
+
+
+def test_another_program_takes_a_fifth_of_the_card_between_requests(small, tmp_path):
+    flags = [*OURS, "--quantization", "int8", "--additional-config", '{"lowvram": {"size": "256x256"}}']
+    with Server(small, flags, 800, tmp_path) as running:
+        assert running.wait_until_ready(), running.first_error()
+        expected, alone = image_of(running.send("256x256")), running.card()
+        assert alone.fullest <= 800 - 512
+        running.run_other_program(160)
+        assert image_of(running.send("256x256")) == expected
+        assert running.card().reserved < alone.reserved
+        running.run_other_program(0)
+        assert image_of(running.send("256x256")) == expected
+        assert running.card().allocated == alone.allocated
+
+
+def test_tensor_parallel_ranks_hold_their_slices_and_give_one_cards_image(small, tmp_path):
+    with engine(small, quantization="int8") as one:
+        expected = one.paint()
+        whole = next(c.device_bytes for c in one.runner.loaded.report.components if c.name == "transformer") >> 20
+    with Server(
+        small,
+        [*OURS, "--quantization", "int8", "--tensor-parallel-size", "2"],
+        1000,
+        tmp_path,
+        env={"SOFTCARD_COUNT": "2"},
+    ) as running:
+        assert running.wait_until_ready(), running.first_error()
+        decibels = psnr(expected, image_of(running.send("128x128")))
+        rows = [line.split() for line in running.log.splitlines() if "transformer " in line and "reference" in line]
+    print(f"{decibels:.1f} dB")
+    assert decibels >= 43
+    assert [int(row[-6]) < 0.6 * whole for row in rows] == [True, True]
+
+
+@pytest.mark.parametrize("degree", ["ulysses_degree", "cfg_parallel_size"])
+def test_sequence_and_cfg_parallelism_give_one_cards_image(degree, small, monkeypatch, capfd):
+    guidance = {"true_cfg_scale": 4.0, "negative_prompt": "blurry"} if degree == "cfg_parallel_size" else {}
+    with engine(small, quantization="int8") as one:
+        expected = one.paint(**guidance)
+    monkeypatch.setenv("SOFTCARD_COUNT", "2")
+    capfd.readouterr()
+    with engine(small, quantization="int8", lowvram={"vram": "100MiB", "size": "128x128"}, **{degree: 2}) as two:
+        assert psnr(expected, two.paint(**guidance)) >= 43
+    assert "".join(capfd.readouterr()).count("Loaded in") == 2

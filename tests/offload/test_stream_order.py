@@ -1,0 +1,126 @@
+"""The order of copies and kernels, which the software card hides by running everything at once.
+
+A recording stand-in gives the host and each stream a vector clock. Two accesses to the same memory, one of them a
+write, must be ordered by waits: whatever is not, a real GPU may run at the same time.
+"""
+
+import random
+
+import pytest
+import torch
+
+from lowvram_init.offload import prefetcher as prefetcher_module
+from lowvram_init.offload.prefetcher import Prefetcher, Queues
+from lowvram_init.offload.residency import Residency
+from lowvram_init.offload.state import OffloadState
+from lowvram_init.system import allocator
+
+
+class Recording(Queues):
+    def __init__(self):
+        self.clocks = {name: {"host": 0, "copies": 0, "compute": 0} for name in ("host", "copies", "compute")}
+        self.accesses, self.races, self.overlaps = [], [], 0
+
+    def join(self, queue, mark):
+        self.clocks[queue] = {name: max(time, mark[name]) for name, time in self.clocks[queue].items()}
+
+    def touch(self, queue, tensor, writes):
+        self.join(queue, self.clocks["host"])  # the host has queued it
+        self.clocks[queue][queue] += 1
+        start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+        for other, time, first, last, wrote, _ in self.accesses:
+            if time > self.clocks[queue][other]:
+                self.overlaps += {queue, other} == {"copies", "compute"}
+                if first < end and start < last and (writes or wrote):
+                    self.races.append((other, queue))
+        # Holding the storage keeps its address from being reused.
+        self.accesses.append((queue, self.clocks[queue][queue], start, end, writes, tensor.untyped_storage()))
+
+    def copy(self, target, source):
+        self.touch("copies", source, False)
+        self.touch("copies", target, True)
+        target.copy_(source)
+
+    def stage(self, target, source):
+        self.touch("host", target, True)
+        target.copy_(source)
+
+    def mark_copies(self):
+        return dict(self.clocks["copies"])
+
+    def mark_compute(self):
+        return dict(self.clocks["compute"])
+
+    def copies_wait(self, mark):
+        self.join("copies", mark)
+
+    def compute_waits(self, mark):
+        self.join("compute", mark)
+
+    def host_waits(self, mark):
+        self.join("host", mark)
+
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        for parameter in self.parameters():
+            self.queues.touch("compute", parameter, False)
+        if x.isnan().any():
+            raise torch.OutOfMemoryError
+        return super().forward(x)
+
+
+def run(queues, card, pinned, monkeypatch):
+    """Blocks in order, then skipped and repeated as a cache would, with failures and evictions in between."""
+    monkeypatch.setattr(prefetcher_module, "STAGE_BYTES", 512)
+    blocks = [Block(16, 16 + 8 * (i % 2), device=card).requires_grad_(False) for i in range(6)]
+    for block in blocks:
+        block.queues = queues
+    x, rng = torch.randn(2, 16).to(card), random.Random(0)
+    expected = [block(x) for block in blocks]
+    groups = [OffloadState(str(i), [block], list(block.parameters()), card) for i, block in enumerate(blocks)]
+    for group in groups[:4]:
+        group.offload()
+        assert not pinned or group.pin()
+    residency = Residency([groups], groups, Prefetcher(card, queues), host_spare=1 << 20, looping=[True])
+    for step, index in enumerate([*range(6)] * 2 + rng.choices(range(6), k=40)):
+        if step > 12 and step % 7 == 0:
+            with pytest.raises(torch.OutOfMemoryError):
+                blocks[rng.randrange(6)](x * float("nan"))
+            residency.evict(1 << 20) or residency.restore()
+        assert torch.equal(blocks[index](x), expected[index])
+    return queues
+
+
+@pytest.mark.parametrize("memory", ["pinned", "staged", "no pinning at all"])
+def test_no_block_is_read_early_and_no_buffer_is_reused_early(memory, card, monkeypatch):
+    if memory == "no pinning at all":
+        monkeypatch.setattr(allocator, "pinned_bytes", lambda size: None)
+    queues = run(Recording(), card, memory == "pinned", monkeypatch)
+    assert queues.races == []
+    assert queues.overlaps > 0, "the copies must run beside the kernels, not between them"
+
+
+@pytest.mark.parametrize(
+    ("dropped", "race"),
+    [
+        ("compute_waits", ("copies", "compute")),
+        ("copies_wait", ("compute", "copies")),
+        ("host_waits", ("copies", "host")),
+    ],
+)
+def test_the_stand_in_notices_each_missing_wait(dropped, race, card, monkeypatch):
+    monkeypatch.setattr(Recording, dropped, lambda self, mark: None)
+    assert race in run(Recording(), card, False, monkeypatch).races
+
+
+@pytest.mark.parametrize("size", [(1 << 20) + 4, 3 << 19, 1000])
+def test_pinning_asks_only_for_powers_of_two_and_wastes_under_one_percent(size, card, monkeypatch):
+    asked, stock = [], allocator.pinned_bytes
+    monkeypatch.setattr(allocator, "pinned_bytes", lambda size: asked.append(size) or stock(size))
+    values = torch.randint(-128, 127, (size,), dtype=torch.int8)
+    group = OffloadState("block", [], [values.clone()], card)
+    assert group.pin()
+    assert all(size & (size - 1) == 0 for size in asked)
+    assert sum(asked) < group.nbytes * 1.01
+    assert torch.equal(group.host_tensors()[0], values)

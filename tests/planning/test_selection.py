@@ -1,0 +1,40 @@
+"""Which layers are quantized."""
+
+import pytest
+from models import Toy, toy_model
+
+from lowvram_init import OptionError
+from lowvram_init.model.model import Role
+from lowvram_init.planning.options import Options
+from lowvram_init.planning.selection import select
+
+BLOCK_LINEARS = [f"blocks.{index}.{name}.weight" for index in range(2) for name in ("up", "down")]
+
+
+def selected(model, quantization="int8", **options):
+    select(model, Options.parse(options, quantization))
+    return [weight.name for weight in model.weights() if weight.scheme]
+
+
+def test_only_plain_linears_in_blocks_are_chosen(tmp_path):
+    assert selected(toy_model(tmp_path)) == BLOCK_LINEARS
+
+
+def test_tied_and_sensitive_layers_are_kept(tmp_path):
+    toy = Toy()
+    toy.blocks[1].down.weight = toy.blocks[0].down.weight
+    model = toy_model(tmp_path, toy)
+    model.components[0].sensitive = {toy.blocks[0].up}
+    assert selected(model) == ["blocks.1.up.weight"]
+
+
+@pytest.mark.parametrize("pattern", ["blocks.0.up", "blocks.0.up.weight", "transformer.blocks.0.up", "*0.up*"])
+def test_a_pattern_may_leave_out_the_component_and_the_leaf(pattern, tmp_path):
+    assert selected(toy_model(tmp_path), ignore=[pattern]) == BLOCK_LINEARS[1:]
+
+
+def test_a_vae_is_never_chosen(tmp_path):
+    model = toy_model(tmp_path)
+    model.components[0].role = Role.VAE
+    with pytest.raises(OptionError, match="matches no layer"):
+        selected(model)

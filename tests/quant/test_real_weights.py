@@ -1,0 +1,18 @@
+"""Trained weights from the Hub, against `from_pretrained` and torchao."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+QUALITY = runpy.run_path(str(Path(__file__).parents[2] / "scripts/compare_quality.py"))
+
+
+@pytest.mark.parametrize("model", QUALITY["MODELS"])
+def test_unquantized_is_exact_and_quantized_is_no_worse_than_torchao(model):
+    errors = QUALITY["errors"](model)
+    assert errors["unquantized"] == 0
+    assert errors["layers"] > 20
+    for format in ("int8", "fp8"):
+        assert 0 < errors[format] <= 1.001 * errors[f"torchao {format}"]
