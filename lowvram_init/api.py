@@ -9,8 +9,9 @@ import torch
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.integrations.huggingface import pipelines, single
-from lowvram_init.loading.loader import Loader, RuntimeConfig
-from lowvram_init.model.assembly import CheckpointSet
+from lowvram_init.loading.loader import Loader
+from lowvram_init.loading.planner import RuntimeConfig
+from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.plan import Mode
 from lowvram_init.system import device as devices
@@ -41,7 +42,8 @@ def load(
     )
     runtime = RuntimeConfig(devices.resolve(device), Mode.WHOLE)
     built = single.build(CheckpointSet(Repository(model, revision)), options, subfolder or "", dtype, variant)
-    Loader(built, options, runtime, started).run()
+    loader = Loader(built, options, runtime, started)
+    loader.execute(loader.plan())
     return built.components[0].module
 
 
@@ -71,4 +73,5 @@ def load_pipeline(
     options = Options.parse(given | {"kernel": kernel, "cache_dir": cache_dir}, quantization)
     runtime = RuntimeConfig(devices.resolve(device))
     pipeline, built = pipelines.build(CheckpointSet(Repository(model, revision)), options, dtype, variant)
-    return pipelines.wrap_call(pipeline, Loader(built, options, runtime, started).run())
+    loader = Loader(built, options, runtime, started)
+    return pipelines.wrap_call(pipeline, loader.execute(loader.plan()))

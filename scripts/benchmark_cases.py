@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from lowvram_init import load
-from lowvram_init.checkpoint.index import open_checkpoint
-from lowvram_init.checkpoint.reader import Reader, memory_of
+from lowvram_init.checkpoint.files import memory_of
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.sources import open_checkpoint
 from lowvram_init.system import host_memory
 
 DIT = diffusers.QwenImage21Transformer2DModel

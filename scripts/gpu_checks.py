@@ -21,14 +21,18 @@ from torch import Tensor, nn
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.cli.probes.kernel_speed import relative_speed
-from lowvram_init.loading.loader import Loader, LoadResult, RuntimeConfig
-from lowvram_init.model.assembly import BuildContext, CheckpointSet, Parts, assemble
+from lowvram_init.loading.loader import Loader, LoadResult
+from lowvram_init.loading.planner import RuntimeConfig
+from lowvram_init.model.assembly import BuildContext, assemble
+from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.model.model import Role, WeightSlice
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.plan import Mode
-from lowvram_init.quant.check import LayerShape, choose_kernels, find_fault
+from lowvram_init.quant.check import choose_kernels, find_fault
 from lowvram_init.quant.formats import FORMATS, FP8
-from lowvram_init.quant.kernels import REFERENCE, TORCH_KERNELS, Kernel, candidates
+from lowvram_init.quant.kernels.base import Kernel, LayerShape
+from lowvram_init.quant.kernels.choice import candidates
+from lowvram_init.quant.kernels.scaled_mm import TORCH_KERNELS
 from lowvram_init.system import allocator
 from lowvram_init.system import device as devices
 from lowvram_init.system.sizes import MIB, mib

@@ -145,7 +145,6 @@ def lm(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """Each read of weights, as (tensor, first byte in the file, length)."""
-    from lowvram_init.checkpoint.reader import Reader
 
     seen, stock = [], Reader.read_into
 

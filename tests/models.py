@@ -4,8 +4,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from lowvram_init.checkpoint.index import open_checkpoint
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.sources import open_checkpoint
 from lowvram_init.model.model import Component, Model, Role, WeightSlice, collect_weights
 
 

@@ -2,11 +2,12 @@
 
 import torch
 
-from lowvram_init.quant.kernels import REFERENCE, Kernel
+from lowvram_init.quant.kernels.base import Kernel
+from lowvram_init.quant.kernels.reference import reference
 
 
 def planted(format, fault):
-    sound = REFERENCE[format].run
+    sound = reference(format).run
 
     def run(x, codes, scales, bias):
         if fault == "transposed":

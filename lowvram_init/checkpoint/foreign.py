@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lowvram_init.checkpoint.header import StoredTensor, foreign_file, parse_header
+from lowvram_init.checkpoint.files import WeightFile
+from lowvram_init.checkpoint.header import foreign_file, parse_header
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import CheckpointError
 
 _USE_ORIGINAL = "Use the model's original BF16, F16 or F32 folder: lowvram quantizes it while loading."
@@ -52,16 +54,11 @@ def refuse_other_formats(folder: Path, names: Sequence[str]) -> NoReturn:
 
 def refuse_single_file(path: Path) -> NoReturn:
     try:
-        with path.open("rb") as file:
-
-            def read(offset: int, count: int) -> bytes:
-                file.seek(offset)
-                return file.read(count)
-
-            if path.suffix == ".safetensors":
-                refuse_quantized_tensors(parse_header(path, path.stat().st_size, read))
-            elif path.suffix != ".json" and (foreign := foreign_file(read(0, 64))):
-                raise CheckpointError(f"{path} {foreign}")
+        file = WeightFile(path, path.stat().st_size)
+        if path.suffix == ".safetensors":
+            refuse_quantized_tensors(parse_header(file).tensors)
+        elif path.suffix != ".json" and (foreign := foreign_file(file.read(0, 64))):
+            raise CheckpointError(f"{path} {foreign}")
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read ({error}). Check its permissions.") from error
     raise CheckpointError(f"{path} is a single file. Give the folder that holds model_index.json or config.json.")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
+from lowvram_init.checkpoint.files import DOWNLOAD_AGAIN, WeightFile
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import CheckpointError
 
 DTYPES = {
@@ -19,24 +20,13 @@ DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
 }  # fmt: skip
 LARGEST_HEADER = 100_000_000
-DOWNLOAD_AGAIN = "Download the file again."
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    """One tensor in a file. In an export, 8-bit codes also name their format and their scales."""
+class Header(NamedTuple):
+    """What one or several files say that they hold."""
 
-    name: str
-    path: Path
-    offset: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    format: str | None = None
-    scales: StoredTensor | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    tensors: dict[str, StoredTensor]  # in file order
+    metadata: dict[str, Any]
 
 
 def foreign_file(start: bytes) -> str | None:
@@ -54,8 +44,9 @@ def foreign_file(start: bytes) -> str | None:
     return None
 
 
-def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> dict[str, StoredTensor]:
-    """`read(offset, count)` gives bytes of the file, which is `size` long. It need not be on this machine."""
+def parse_header(file: WeightFile) -> Header:
+    """The file need not be on this machine."""
+    path, size, read = file.path, file.size, file.read
     start = read(0, min(size, 64)) if size else b""
     if foreign := foreign_file(start):
         raise CheckpointError(f"{path} {foreign}")
@@ -70,8 +61,8 @@ def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> di
         raise _damaged(path, f"its header is not valid JSON ({error})") from error
     if not isinstance(entries, dict):
         raise _damaged(path, "its header is not a table of tensors")
-    entries.pop("__metadata__", None)
-    tensors = sorted((_entry(path, name, entry, 8 + length) for name, entry in entries.items()), key=_span)
+    metadata = entries.pop("__metadata__", None)
+    tensors = sorted((_entry(file, name, entry, 8 + length) for name, entry in entries.items()), key=_span)
     end, previous = 8 + length, "the header"
     for tensor in tensors:
         if tensor.offset != end:
@@ -86,7 +77,7 @@ def parse_header(path: Path, size: int, read: Callable[[int, int], bytes]) -> di
         )
     if end < size:
         raise _damaged(path, f"{size - end:,} bytes follow its last tensor")
-    return {tensor.name: tensor for tensor in tensors}
+    return Header({tensor.name: tensor for tensor in tensors}, metadata if isinstance(metadata, dict) else {})
 
 
 def _span(tensor: StoredTensor) -> tuple[int, int]:
@@ -108,8 +99,8 @@ def _counts(value: object) -> bool:
     return isinstance(value, list) and all(type(item) is int and 0 <= item < 2**62 for item in value)
 
 
-def _entry(path: Path, name: str, entry: object, data_start: int) -> StoredTensor:
-    fields = entry if isinstance(entry, dict) else {}
+def _entry(file: WeightFile, name: str, entry: object, data_start: int) -> StoredTensor:
+    path, fields = file.path, entry if isinstance(entry, dict) else {}
     dtype, shape, offsets = fields.get("dtype"), fields.get("shape", ""), fields.get("data_offsets", "")
     if not isinstance(dtype, str) or dtype not in DTYPES:
         raise _damaged(path, f"tensor {name!r} has the unknown dtype {dtype!r}")
@@ -117,7 +108,7 @@ def _entry(path: Path, name: str, entry: object, data_start: int) -> StoredTenso
         raise _damaged(path, f"tensor {name!r} has the impossible shape {str(shape)[:100]}")
     if not _counts(offsets) or len(offsets) != 2:
         raise _damaged(path, f"tensor {name!r} has negative or malformed offsets {str(offsets)[:100]}")
-    tensor = StoredTensor(name, path, data_start + offsets[0], tuple(shape), DTYPES[dtype])
+    tensor = StoredTensor(name, file, data_start + offsets[0], tuple(shape), DTYPES[dtype])
     if offsets[1] - offsets[0] != tensor.nbytes:
         cause = f"has {offsets[1] - offsets[0]:,} bytes, but its shape {shape} needs {tensor.nbytes:,}"
         raise _damaged(path, f"tensor {name!r} {cause}")

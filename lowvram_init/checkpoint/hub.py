@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -10,8 +10,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx  # httpx2 from 2.0
 
 from lowvram_init.errors import CheckpointError, first_line
-from lowvram_init.system.log import ByteProgress, logger
-from lowvram_init.system.sizes import mib
+from lowvram_init.system.log import ByteProgress
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
@@ -24,6 +23,8 @@ class _DownloadProgress(ByteProgress):
 
 
 class HubModel:
+    """One commit of one repository."""
+
     def __init__(self, repo_id: str, revision: str | None, cache_dir: str | None = None) -> None:
         self.repo_id, self.revision, self.cache_dir = repo_id, revision, cache_dir
         with self._explained("its configs"):
@@ -56,15 +57,11 @@ class HubModel:
                     break
             return bytes(data[skip : skip + count])
 
-    def download(self, names: Sequence[str]) -> None:
-        if names and self.sizes:
-            size = mib(sum(self.sizes.get(name, 0) for name in names))
-            logger.info("Downloading %s of %s, in %d files.", size, self.repo_id, len(names))
-        for name in names:
-            with self._explained(name):
-                hub.hf_hub_download(
-                    self.repo_id, name, revision=self.commit, cache_dir=self.cache_dir, tqdm_class=_DownloadProgress
-                )
+    def download(self, name: str) -> None:
+        with self._explained(name):
+            hub.hf_hub_download(
+                self.repo_id, name, revision=self.commit, cache_dir=self.cache_dir, tqdm_class=_DownloadProgress
+            )
 
     @contextlib.contextmanager
     def _explained(self, wanted: str) -> Iterator[None]:

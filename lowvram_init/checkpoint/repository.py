@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import codecs
-import contextlib
 import functools
 import json
 import os
@@ -14,21 +13,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
+from lowvram_init.checkpoint.files import DOWNLOAD_AGAIN, WeightFile
 from lowvram_init.checkpoint.foreign import refuse_single_file
-from lowvram_init.checkpoint.header import DOWNLOAD_AGAIN, StoredTensor, foreign_file, parse_header
-from lowvram_init.checkpoint.reader import Reader
+from lowvram_init.checkpoint.header import foreign_file
 from lowvram_init.errors import CheckpointError
 
 if TYPE_CHECKING:
     from lowvram_init.checkpoint.hub import HubModel
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_LARGEST_RANGE = 16 << 20
 
 
 class Repository:
+    """A model's folder. On the Hub, that is its snapshot, which may hold only the small files so far."""
+
     def __init__(
         self, model: str | os.PathLike[str], revision: str | None = None, cache_dir: str | None = None
     ) -> None:
@@ -75,40 +73,27 @@ class Repository:
             raise CheckpointError(f"{path} does not hold a JSON object. {DOWNLOAD_AGAIN}")
         return value
 
-    def read_header(self, path: Path) -> dict[str, StoredTensor]:
+    def open_file(self, path: Path) -> WeightFile:
         if self.hub and not path.exists() and (name := self._hub_name(path)) in self.hub.sizes:
-            return parse_header(path, self.hub.sizes[name], functools.partial(self.hub.read, name))
+            download, read = functools.partial(self.hub.download, name), functools.partial(self.hub.read, name)
+            return WeightFile(path, self.hub.sizes[name], download, read)
         try:
             if path.exists() and not path.is_file():
                 raise CheckpointError(f"{path} is not a regular file. Put the weights in its place.")
-            with path.open("rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                return parse_header(path, size, lambda offset, count: os.pread(file.fileno(), count, offset))
+            return WeightFile(path, path.stat().st_size)
         except (OSError, ValueError) as error:
             raise _unreadable(path, error) from error
 
-    def read_tensor(self, tensor: StoredTensor) -> torch.Tensor:
-        """A small one is read from the Hub by range: its file may never be needed, if the model does not fit."""
-        if self.hub and self._is_remote(tensor.path) and 0 < tensor.nbytes <= _LARGEST_RANGE:
-            data = self.hub.read(self._hub_name(tensor.path), tensor.offset, tensor.nbytes)
-            if len(data) == tensor.nbytes:
-                return torch.frombuffer(bytearray(data), dtype=tensor.dtype).view(tensor.shape)
-        self.fetch([tensor.path])
-        with contextlib.closing(Reader()) as reader:
-            return reader.read(tensor)
-
     def fetch(self, paths: Iterable[Path]) -> None:
         """Download those of `paths` that belong to this model and are only on the Hub."""
-        if self.hub:
-            self.hub.download([self._hub_name(path) for path in sorted(set(paths)) if self._is_remote(path)])
+        for path in sorted(set(paths)):
+            if self.hub and path.is_relative_to(self.folder) and not path.exists():
+                self.hub.download(self._hub_name(path))
 
     def remote_files(self, subfolder: str = "") -> list[Path]:
         """What is only on the Hub, at any depth under `subfolder`."""
         paths = (self.folder / name for name in self.hub.sizes) if self.hub else ()
         return [path for path in paths if path.is_relative_to(self.folder / subfolder) and not path.exists()]
-
-    def _is_remote(self, path: Path) -> bool:
-        return path.is_relative_to(self.folder) and not path.exists()
 
     def _hub_name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()

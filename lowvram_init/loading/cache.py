@@ -4,31 +4,30 @@ import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
-from lowvram_init.checkpoint import exported
-from lowvram_init.checkpoint.header import StoredTensor
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.sources import Location, exported
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import CheckpointError, UnsupportedError
 from lowvram_init.loading import export
-from lowvram_init.model.lazy_head import lazy_heads
-from lowvram_init.model.model import Model
-from lowvram_init.planning.selection import is_export
-from lowvram_init.quant.torchao_engine import TorchaoScheme
+from lowvram_init.model.model import Model, Weight, WeightSlice
 from lowvram_init.system.log import logger
+
+Twins = Mapping[Path, Mapping[str, StoredTensor]]  # the entry's tensors, by the model's folder and their name
 
 
 def can_hold(model: Model) -> bool:
-    """Whether there is anything to cache. Raises where there is, but the format cannot hold it."""
-    if any(isinstance(weight.scheme, TorchaoScheme) for weight in model.weights()):
-        raise UnsupportedError(
-            "An export or cache_dir holds fp8 and int8 only, not a torchao format. Use one of those."
-        )
-    if any(weight.delta for weight in model.weights()):
+    """Whether there is anything to cache. Raises where there is, but an export cannot hold it."""
+    made = [weight.format for weight in model.weights() if weight.format and not weight.is_stored_quantized]
+    if any(not format.kind for format in made):
+        raise UnsupportedError("An export or cache_dir cannot hold a torchao format. Use one of lowvram's own.")
+    if any(delta.fingerprint is None for weight in model.weights() for delta in weight.deltas):
         raise UnsupportedError("An export or cache_dir cannot hold a distilled LoRA. Leave one of the two out.")
-    return any(weight.scheme for weight in model.weights()) and not is_export(model)
+    return bool(made)
 
 
 def _digest(value: object) -> str:
@@ -37,43 +36,59 @@ def _digest(value: object) -> str:
 
 def _source_key(model: Model) -> str:
     """A Hub commit names its bytes. A local file is known by its size and the times of its last change."""
-    if model.repository.hub:
-        return model.repository.hub.commit
-    paths = {tensor.path for tensors in model.checkpoints.values() for tensor in tensors.values()}
-    paths |= {path for path in model.repository.files() if path.suffix == ".json" and path.exists()}
-    return _digest({str(p): (p.stat().st_size, p.stat().st_mtime_ns, p.stat().st_ctime_ns) for p in paths})
+    repository = model.repository
+    files = {file for tensors in model.checkpoints.values() for tensor in tensors.values() for file in tensor.files()}
+    replacements = sorted(file.fingerprint for file in files if not file.path.is_relative_to(repository.folder))
+    if repository.hub:
+        key = repository.hub.commit
+    else:
+        paths = {file.path for file in files if file.path.is_relative_to(repository.folder)}
+        paths |= {path for path in repository.files() if path.suffix == ".json" and path.exists()}
+        key = _digest({str(p): (p.stat().st_size, p.stat().st_mtime_ns, p.stat().st_ctime_ns) for p in paths})
+    return _digest([key, replacements]) if replacements else key
 
 
-def _open(model: Model, entry: Path, source_key: str) -> dict[StoredTensor, StoredTensor] | None:
-    """The cached twin of each source tensor. None if the entry is absent, stale or damaged."""
+def _entry(model: Model, cache_dir: Path) -> Path:
+    """The quantized layers stand for every option that changes bytes.
+
+    The files' times are checked inside the entry, so that a changed model replaces its old one.
+    """
+    repository = model.repository
+    origin = repository.name if repository.hub else str(repository.folder.resolve())
+    layers = {
+        folder.relative_to(repository.folder).as_posix(): {name: format.name for name, format in formats.items()}
+        for folder, formats in export.formats_of(model).items()
+    }
+    files = sorted({t.path.name for tensors in model.checkpoints.values() for t in tensors.values()})
+    key = _digest([1, origin, layers, files])  # the 1 stays in every format version, so that old entries are found
+    return cache_dir.absolute() / f"{re.sub(r'[^A-Za-z0-9._-]', '_', Path(origin).name)[:64]}-{key[:16]}"
+
+
+def _open(model: Model, entry: Path, source_key: str) -> Twins | None:
+    """None if the entry is absent, stale or damaged."""
     try:
         repository = Repository(entry)
         manifest = exported.read_manifest(repository, entry)
         now = {name: (entry / name).stat() for name in manifest["files"]}
-        untouched = {name: {"bytes": s.st_size, "mtime_ns": s.st_mtime_ns} for name, s in now.items()}
-        if manifest.get("source_key") != source_key or manifest["files"] != untouched:
+        recorded = {name: (facts["bytes"], facts["mtime_ns"]) for name, facts in manifest["files"].items()}
+        untouched = recorded == {name: (status.st_size, status.st_mtime_ns) for name, status in now.items()}
+        if manifest.get("source_key") != source_key or not untouched:
             return None
-        twins: dict[StoredTensor, StoredTensor] = {}
-        for folder in export.formats_of(model):
-            cached = exported.open_export(repository, entry / folder.relative_to(model.repository.folder))
-            twins |= {tensor: cached[name] for name, tensor in model.checkpoints[folder].items()}
-    except (CheckpointError, OSError, KeyError):
+        twins = {}
+        for folder, formats in export.formats_of(model).items():
+            cached = exported.Export().open(Location(repository, str(folder.relative_to(model.repository.folder))))
+            twins[folder] = {name: cached[name] for name in model.checkpoints[folder]}
+            if any(cached[name].format != format for name, format in formats.items()):
+                return None
+    except (CheckpointError, OSError, KeyError, TypeError):
         return None
     return twins
 
 
-def use(model: Model, cache_dir: Path, device: torch.device) -> None:
-    """Point the model's weights at its cache entry, which is written first if need be."""
-    repository = model.repository
-    origin = repository.name if repository.hub else str(repository.folder.resolve())
-    layers = {folder.relative_to(repository.folder).as_posix(): f for folder, f in export.formats_of(model).items()}
-    # The quantized layers stand for every option that changes bytes. The files and their times are checked inside,
-    # so that a changed model replaces its old entry.
-    files = sorted({t.path.name for tensors in model.checkpoints.values() for t in tensors.values()})
-    key = _digest([exported.VERSION, origin, layers, files])
-    entry = cache_dir.absolute() / f"{re.sub(r'[^A-Za-z0-9._-]', '_', Path(origin).name)[:64]}-{key[:16]}"
-    export.refuse_inside_model(repository, entry)
-    source_key = _source_key(model)
+def use(model: Model, cache_dir: Path, device: torch.device) -> Model:
+    """The model with its weights in its cache entry, which is written first if need be."""
+    entry, source_key = _entry(model, cache_dir), _source_key(model)
+    export.refuse_inside_model(model.repository, entry)
     twins = _open(model, entry, source_key)
     if twins is None:
         with export.locked(entry):
@@ -84,13 +99,36 @@ def use(model: Model, cache_dir: Path, device: torch.device) -> None:
                 twins = _open(model, entry, source_key)
     if twins is None:
         raise CheckpointError(f"{entry} changed right after it was written. Check the disk, or use another cache_dir.")
-    for weight in model.weights():
-        weight.slices = [
-            dataclasses.replace(weight_slice, source=twins.get(weight_slice.source, weight_slice.source))
-            if isinstance(weight_slice.source, StoredTensor)
-            else weight_slice
-            for weight_slice in weight.slices
-        ]
-    for head in lazy_heads(model):
-        head.source = twins.get(head.source, head.source)
-    model.notes.append(f"Read from the cache entry {entry}.")
+    return _redirected(model, twins).with_notes(f"Read from the cache entry {entry}.")
+
+
+def _redirected(model: Model, twins: Twins) -> Model:
+    homes = export.homes_of(model)
+
+    def twin(source: StoredTensor, row: int) -> tuple[StoredTensor, int]:
+        """The cached tensor, and its row that holds `row` of `source`."""
+        folder, whole = homes[source.identity]
+        if folder not in twins:
+            return source, row
+        top = 0
+        for run in whole.runs_in(0, whole.shape[0]) if whole.runs else ():
+            if run.tensor == source and run.start <= row < run.start + run.size:
+                return twins[folder][whole.name], top + row - run.start
+            top += run.size
+        cached = twins[folder][whole.name]
+        return cached if source.shape == whole.shape else cached.viewed(source.shape), row
+
+    def redirect(part: WeightSlice) -> WeightSlice:
+        if not isinstance(part.source, StoredTensor):
+            return part
+        cached, row = twin(part.source, part.source_row)
+        return dataclasses.replace(part, source=cached, source_row=row)
+
+    def change(weight: Weight) -> Weight:
+        return dataclasses.replace(weight, slices=[redirect(part) for part in weight.slices])
+
+    components = [
+        dataclasses.replace(c, deferred_head=c.deferred_head and twin(c.deferred_head, 0)[0])
+        for c in model.with_weights(change).components
+    ]
+    return dataclasses.replace(model, components=components)

@@ -1,49 +1,57 @@
 """Move checkpoint rows into their tensors, quantizing on the way.
 
 Each worker takes the next chunk in file order, reads it into its own reused buffer and converts it. So one worker's
-reading overlaps the others' arithmetic, and no unquantized layer is ever held whole.
+reading overlaps the others' arithmetic, and a layer that is quantized by rows is never held whole.
 """
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lowvram_init.checkpoint.header import StoredTensor
-from lowvram_init.checkpoint.reader import Reader, memory_of
-from lowvram_init.errors import CheckpointError
+from lowvram_init.checkpoint.files import memory_of
+from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.model.checkpoints import non_finite
 from lowvram_init.model.model import WeightSlice
-from lowvram_init.quant import fused
 from lowvram_init.quant.formats import Format
+from lowvram_init.quant.formats.base import DirectEncoder, all_finite
 from lowvram_init.system import allocator, host_memory
 from lowvram_init.system import device as devices
 from lowvram_init.system.sizes import MIB
 
 CARD_SCRATCH = 112 * MIB  # for all workers together
 _CPU_CHUNK = 1 << 20  # elements: few enough to stay in the cache between reading and converting
-_SCRATCH_PER_ELEMENT = 9  # the stored value, its float32 copy and its code
 _MOST_WORKERS = 8
 _SAMPLED_ROWS = 16
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class SliceJob:
-    """With a `format`, `target` takes codes. With no `target`, the rows are only checked."""
+    """Copy a slice into one matrix, or encode it into the tensors of a `format`. With no targets, only check it."""
 
-    weight_slice: WeightSlice
-    target: Tensor | None
-    scales: Tensor | None = None
+    slice: WeightSlice
+    targets: Sequence[Tensor] = ()
     format: Format | None = None
     label: str = ""
-    must_be_finite: bool = True
-    error: float = 0.0  # set by the stream: the relative error of quantizing, on a sample of rows
-    quantizer: fused.Quantizer | None = None  # set by the stream, where the fused loop can do the task
+    is_finite: Callable[[Tensor], bool] | None = all_finite  # None where infinities are legal
+
+
+class _Chunk(NamedTuple):
+    job: SliceJob
+    start: int  # among the slice's rows
+    rows: int
+    encoder: DirectEncoder | None
+
+    @property
+    def targets(self) -> list[Tensor]:
+        top = self.job.slice.box.row + self.start
+        return [target[top : top + self.rows] for target in self.job.targets]
 
 
 class _Buffers:
@@ -56,6 +64,9 @@ class _Buffers:
     def get(self, use: str, device: torch.device, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         size = rows * columns * dtype.itemsize
         return self.reserve(use, device, size)[:size].view(dtype).view(rows, columns)
+
+    def copy_of(self, values: Tensor, use: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return self.get(use, device, values.shape[0], values.shape[1], dtype).copy_(values)
 
     def reserve(self, use: str, device: torch.device, size: int) -> Tensor:
         """At least `size` bytes."""
@@ -76,26 +87,28 @@ class _Buffers:
 
 
 class ChunkLoader:
+    """Runs slice jobs on a few threads, within a bound on scratch memory."""
+
     def __init__(
         self,
-        reader: Reader,
         device: torch.device = devices.CPU,
         card_scratch: int = CARD_SCRATCH,
         progress: Callable[[int], object] = lambda count: None,
     ) -> None:
         """Rows are quantized on `device`, wherever they are bound for."""
-        self._reader, self._device, self._progress = reader, device, progress
+        self._device, self._progress = device, progress
         on_card = device != devices.CPU
         count = max(2, min(len(os.sched_getaffinity(0)), 4 if on_card else _MOST_WORKERS))
         self._buffers = [_Buffers(pin=on_card) for _ in range(count)]
-        self._chunk = min(card_scratch, CARD_SCRATCH) // count // _SCRATCH_PER_ELEMENT if on_card else _CPU_CHUNK
+        self._scratch = min(card_scratch, CARD_SCRATCH) // count if on_card else _CPU_CHUNK * Format.scratch_per_weight
 
-    def run(self, tasks: Sequence[SliceJob]) -> None:
-        for task in tasks:  # compiled here, once, and not by every worker at the same time
-            task.quantizer = self._fused(task)
-        chunks = self._chunks(sorted(tasks, key=_file_order))
+    def run(self, jobs: Sequence[SliceJob]) -> dict[SliceJob, float]:
+        """Gives the relative error of each job that quantized, on a sample of its rows."""
+        encoders = {job: self._direct_encoder(job) for job in jobs}  # compiled here, not by every worker at once
+        chunks = self._chunks(sorted(jobs, key=_file_order), encoders)
         lock, stop = threading.Lock(), threading.Event()
-        errors: list[BaseException] = []
+        failures: list[BaseException] = []
+        errors: dict[SliceJob, float] = {}
 
         def work(buffers: _Buffers) -> None:
             torch.set_num_threads(1)  # the workers are the parallelism
@@ -105,13 +118,14 @@ class ChunkLoader:
                         chunk = next(chunks, None)
                     if chunk is None:
                         return
-                    self._convert(buffers, *chunk)
-            except BaseException as error:
-                errors.append(error)
+                    if (error := self._convert(buffers, chunk)) is not None:
+                        errors[chunk.job] = error
+            except BaseException as failure:
+                failures.append(failure)
                 stop.set()
 
         threads_before = torch.get_num_threads()
-        workers = [threading.Thread(target=work, args=(own,), name="lowvram-stream") for own in self._buffers[1:]]
+        workers = [threading.Thread(target=work, args=(own,), name="lowvram-chunks") for own in self._buffers[1:]]
         devices.synchronize(self._device)  # the workers use the default stream, and the caller may not
         try:
             for worker in workers:
@@ -119,147 +133,136 @@ class ChunkLoader:
             work(self._buffers[0])
             for worker in workers:
                 worker.join()
-        except BaseException as error:
-            errors.insert(0, error)
+        except BaseException as failure:
+            failures.insert(0, failure)
         finally:
             stop.set()
             for worker in workers:
                 if worker.ident is not None:
                     worker.join()
             torch.set_num_threads(threads_before)
-        if errors:
-            chunks.close()  # the traceback reaches both, and would keep their card memory
+        if failures:
+            for held in (encoders, errors):  # the traceback reaches all these, and would keep their card memory
+                held.clear()
+            chunks.close()
             for buffers in self._buffers:
                 buffers.release()
-            raise errors[0]
+            raise failures[0]
         devices.synchronize(self._device)
+        return errors
 
-    def _chunks(self, tasks: Sequence[SliceJob]) -> Generator[tuple[SliceJob, int, int], None, None]:
-        for task in tasks:
-            weight_slice = task.weight_slice
-            step = max(1, self._chunk // max(1, weight_slice.row_length))
-            for start in range(0, weight_slice.rows if weight_slice.columns else 0, step):
-                count = min(step, weight_slice.rows - start)
-                self._progress(count * weight_slice.row_length * weight_slice.source.dtype.itemsize)
-                yield task, start, count
+    def _chunks(
+        self, jobs: Sequence[SliceJob], encoders: dict[SliceJob, DirectEncoder | None]
+    ) -> Generator[_Chunk, None, None]:
+        for job in jobs:
+            part, rows = job.slice, job.slice.box.rows
+            step = self._scratch // (job.format or Format).scratch_per_weight // max(1, part.row_length)
+            if _is_computed(part.source):  # each read would compute all of it
+                step = rows
+            for start in range(0, rows if part.box.columns else 0, max(1, step)):
+                count = min(max(1, step), rows - start)
+                self._progress(part.read_bytes * count // rows)
+                yield _Chunk(job, start, count, encoders[job])
 
-    def _fused(self, task: SliceJob) -> fused.Quantizer | None:
-        weight_slice = task.weight_slice
-        whole_rows = weight_slice.columns == weight_slice.row_length and not weight_slice.columns % fused.LANES
-        if task.format is None or self._device != devices.CPU or not whole_rows:
+    def _direct_encoder(self, job: SliceJob) -> DirectEncoder | None:
+        if job.format is None or self._device != devices.CPU or not job.slice.has_whole_rows:
             return None
-        return fused.quantizer(task.format, weight_slice.source.dtype)
+        return job.format.direct_encoder(job.slice.source.dtype, job.slice.row_length)
 
-    def _read(
-        self, buffers: _Buffers, weight_slice: WeightSlice, start: int, count: int, into: Tensor | None = None
-    ) -> Tensor:
-        first = weight_slice.source_row + start
-        if isinstance(weight_slice.source, Tensor):
-            rows = weight_slice.source.detach().reshape(-1, weight_slice.row_length)[first : first + count].contiguous()
-            return rows if into is None else into.copy_(rows)
-        if into is None:
-            into = buffers.get("read", devices.CPU, count, weight_slice.row_length, weight_slice.source.dtype)
-        self._reader.read_into(
-            memory_of(into), weight_slice.source, first * weight_slice.row_length * weight_slice.source.dtype.itemsize
-        )
-        return into
-
-    def _convert(self, buffers: _Buffers, task: SliceJob, start: int, count: int) -> None:
-        weight_slice, target = task.weight_slice, task.target
-        if task.quantizer and start and isinstance(weight_slice.source, StoredTensor):
-            self._quantize_by_address(buffers, task, task.quantizer, weight_slice.source, start, count)
-            return
-        rows = slice(weight_slice.target_row + start, weight_slice.target_row + start + count)
-        if target is not None:
-            target = target[rows, weight_slice.target_column : weight_slice.target_column + weight_slice.columns]
-        if task.format is not None and target is not None and task.scales is not None:
-            self._quantize(buffers, task, task.format, start, target, task.scales[rows])
-            return
-        same = (
-            target is not None
-            and target.dtype == weight_slice.source.dtype
-            and weight_slice.columns == weight_slice.row_length
-        )
-        direct = target if same and target is not None and target.is_cpu and target.is_contiguous() else None
-        values = _columns(weight_slice, self._read(buffers, weight_slice, start, count, direct))
-        if target is not None and direct is None:
-            if target.dtype != values.dtype:
-                values = buffers.get("cast", devices.CPU, count, weight_slice.columns, target.dtype).copy_(values)
-            target.copy_(values)
-        if task.must_be_finite and values.is_floating_point() and not all_finite(values):
-            raise non_finite(weight_slice.source, task.label, values.dtype)
-
-    def _quantize_by_address(
-        self,
-        buffers: _Buffers,
-        task: SliceJob,
-        quantizer: fused.Quantizer,
-        source: StoredTensor,
-        start: int,
-        count: int,
-    ) -> None:
-        """With no torch operator: on chunks this small, dispatching a few takes a fifth of the time."""
-        assert task.target is not None and task.scales is not None
-        weight_slice, row = task.weight_slice, task.weight_slice.target_row + start
-        row_bytes = weight_slice.row_length * source.dtype.itemsize
-        buffer = buffers.reserve("read", devices.CPU, count * row_bytes)
-        self._reader.read_into(
-            memory_of(buffer)[: count * row_bytes], source, (weight_slice.source_row + start) * row_bytes
-        )
-        codes, scales = task.target.data_ptr() + row * weight_slice.columns, task.scales.data_ptr() + 4 * row
-        if not quantizer(buffer.data_ptr(), codes, scales, count, weight_slice.columns):
-            raise non_finite(source, task.label, source.dtype)
-
-    def _quantize(
-        self, buffers: _Buffers, task: SliceJob, format: Format, start: int, codes: Tensor, out: Tensor
-    ) -> None:
-        weight_slice, device, count = task.weight_slice, self._device, len(codes)
-        rows = self._read(buffers, weight_slice, start, count)
-        if task.quantizer:
-            task.quantizer(rows.data_ptr(), codes.data_ptr(), out.data_ptr(), count, weight_slice.columns)
-            scales, made = out, codes
+    def _convert(self, buffers: _Buffers, chunk: _Chunk) -> float | None:
+        format, source = chunk.job.format, chunk.job.slice.source
+        if format is None:
+            _copy(buffers, chunk)
+            return None
+        is_sampled = chunk.start == 0
+        if chunk.encoder and not is_sampled and isinstance(source, StoredTensor) and source.is_plain:
+            _encode_by_address(buffers, chunk, chunk.encoder, source)
+            return None
+        rows = _read(buffers, chunk)
+        if chunk.encoder:
+            made = _encode_in_place(chunk, chunk.encoder, rows)
         else:
-            if device != devices.CPU:
-                rows = buffers.get("stored", device, count, weight_slice.row_length, rows.dtype).copy_(rows)
-            wide = buffers.get("wide", device, count, weight_slice.row_length, torch.float32).copy_(rows)
-            scales = format.scales(wide)  # over the whole row, so that every tensor-parallel rank agrees
-            made = (
-                codes
-                if codes.device == device
-                else buffers.get("codes", device, count, weight_slice.columns, torch.int8)
-            )
-            format.encode_(_columns(weight_slice, wide), scales, made)
-            out.copy_(scales)
-            if made is not codes:
-                codes.copy_(made)
-        if not math.isfinite(scales.max().item()):
-            raise non_finite(weight_slice.source, task.label, weight_slice.source.dtype)
-        if start == 0:
-            sample = slice(None, None, -(-count // _SAMPLED_ROWS))
-            exact = _columns(weight_slice, rows)[sample].float()
-            miss = format.dequantize(made[sample], scales[sample], torch.float32).sub_(exact)
-            task.error = (miss.norm() / exact.norm().clamp_min(1e-30)).item()
+            rows = rows if self._device == devices.CPU else buffers.copy_of(rows, "stored", self._device, rows.dtype)
+            made = _encode(buffers, chunk, format, rows)
+        return _sampled_error(format, rows, made) if is_sampled else None
 
 
-def _columns(weight_slice: WeightSlice, rows: Tensor) -> Tensor:
-    return rows[:, weight_slice.source_column : weight_slice.source_column + weight_slice.columns]
+def _is_computed(source: StoredTensor | Tensor) -> bool:
+    return isinstance(source, StoredTensor) and any(tensor.compute for tensor in (source, *source.parts))
 
 
-def _file_order(task: SliceJob) -> tuple[str, int, int]:
-    source = task.weight_slice.source
-    return (
-        (str(source.path), source.offset, task.weight_slice.source_row)
-        if isinstance(source, StoredTensor)
-        else ("", 0, 0)
-    )
+def _read(buffers: _Buffers, chunk: _Chunk, into: Tensor | None = None) -> Tensor:
+    """Whole rows of the source, on the host."""
+    part, source = chunk.job.slice, chunk.job.slice.source
+    first = part.source_row + chunk.start
+    if isinstance(source, Tensor):
+        rows = source.detach().reshape(-1, part.row_length)[first : first + chunk.rows].contiguous()
+    elif not source.is_plain:
+        rows = source.read_rows(first, chunk.rows)
+    else:
+        rows = buffers.get("read", devices.CPU, chunk.rows, part.row_length, source.dtype) if into is None else into
+        source.read_into(memory_of(rows), first * part.row_length * source.dtype.itemsize)
+        return rows
+    return rows if into is None else into.copy_(rows)
 
 
-def all_finite(values: Tensor) -> bool:
-    return not values.numel() or all(math.isfinite(extreme.item()) for extreme in values.aminmax())
+def _copy(buffers: _Buffers, chunk: _Chunk) -> None:
+    job, part = chunk.job, chunk.job.slice
+    target = chunk.targets[0][:, part.box.column : part.box.column + part.box.columns] if job.targets else None
+    if target is not None and _can_read_into(target, part):
+        values = _read(buffers, chunk, into=target)
+    else:
+        values = _read(buffers, chunk)[:, part.source_column : part.source_column + part.box.columns]
+        if target is not None:
+            if target.dtype != values.dtype:
+                values = buffers.copy_of(values, "cast", devices.CPU, target.dtype)
+            target.copy_(values)
+    if job.is_finite and not job.is_finite(values):
+        raise non_finite(part.source, job.label, values.dtype)
 
 
-def non_finite(source: StoredTensor | Tensor, label: str, dtype: torch.dtype) -> CheckpointError:
-    where = f"{source.path}: tensor {source.name!r}" if isinstance(source, StoredTensor) else f"Tensor {label!r}"
-    if dtype == torch.float16 and source.dtype != dtype:
-        return CheckpointError(f"{where} holds NaN, infinity or values too large for float16. Try bfloat16.")
-    return CheckpointError(f"{where} holds NaN or infinity. Download the file again, or use another checkpoint.")
+def _can_read_into(target: Tensor, part: WeightSlice) -> bool:
+    return target.is_cpu and target.is_contiguous() and target.dtype == part.source.dtype and part.has_whole_rows
+
+
+def _encode(buffers: _Buffers, chunk: _Chunk, format: Format, rows: Tensor) -> Sequence[Tensor]:
+    """Whole rows are encoded and then sliced, so that every tensor-parallel rank agrees on their scales."""
+    part = chunk.job.slice
+    if not all_finite(rows):
+        raise non_finite(part.source, chunk.job.label, rows.dtype)
+    made = format.encode(buffers.copy_of(rows, "wide", rows.device, torch.float32))
+    ranges = format.column_ranges(part.row_length, part.source_column, part.box.columns)
+    for target, tensor, own in zip(chunk.targets, made, ranges, strict=True):
+        for destination, columns in zip(target.split([len(columns) for columns in own], dim=1), own, strict=True):
+            destination.copy_(tensor[:, columns.start : columns.stop])
+    return made
+
+
+def _encode_in_place(chunk: _Chunk, encoder: DirectEncoder, rows: Tensor) -> Sequence[Tensor]:
+    targets = chunk.targets
+    if not encoder(rows.data_ptr(), *(target.data_ptr() for target in targets), *rows.shape):
+        raise non_finite(chunk.job.slice.source, chunk.job.label, rows.dtype)
+    return targets
+
+
+def _encode_by_address(buffers: _Buffers, chunk: _Chunk, encoder: DirectEncoder, source: StoredTensor) -> None:
+    """With no torch operator: on chunks this small, dispatching a few takes a fifth of the time."""
+    part = chunk.job.slice
+    row, row_bytes = part.box.row + chunk.start, part.box.columns * source.dtype.itemsize
+    buffer = buffers.reserve("read", devices.CPU, chunk.rows * row_bytes)
+    source.read_into(memory_of(buffer)[: chunk.rows * row_bytes], (part.source_row + chunk.start) * row_bytes)
+    addresses = (target.data_ptr() + row * target.stride(0) * target.element_size() for target in chunk.job.targets)
+    if not encoder(buffer.data_ptr(), *addresses, chunk.rows, part.box.columns):
+        raise non_finite(source, chunk.job.label, source.dtype)
+
+
+def _sampled_error(format: Format, rows: Tensor, made: Sequence[Tensor]) -> float:
+    sample = slice(None, None, -(-len(rows) // _SAMPLED_ROWS))
+    exact = rows[sample].float()
+    miss = format.decode([tensor[sample] for tensor in made], torch.float32).sub_(exact)
+    return float(miss.norm() / exact.norm().clamp_min(1e-30))
+
+
+def _file_order(job: SliceJob) -> tuple[str, int, int]:
+    source = job.slice.source
+    return (str(source.path), source.offset, job.slice.source_row) if isinstance(source, StoredTensor) else ("", 0, 0)

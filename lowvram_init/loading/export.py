@@ -1,12 +1,14 @@
 """Write a quantized model as a folder that later loads with no arithmetic and no copy."""
 
 import contextlib
+import dataclasses
 import errno
+import functools
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,53 +16,56 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from lowvram_init.checkpoint import exported
-from lowvram_init.checkpoint.header import StoredTensor
-from lowvram_init.checkpoint.reader import Reader, memory_of
+from lowvram_init.checkpoint.files import WeightFile, close_idle_files, memory_of
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.sources import exported
+from lowvram_init.checkpoint.stored import StoredTensor, as_rows
 from lowvram_init.errors import BudgetError, OptionError
 from lowvram_init.loading.chunks import ChunkLoader, SliceJob
-from lowvram_init.model.model import Model, WeightSlice, as_rows
-from lowvram_init.quant.formats import FORMATS, Format
+from lowvram_init.model.model import Box, Model, WeightSlice
+from lowvram_init.quant.formats import Format
+from lowvram_init.quant.formats.base import all_finite
 from lowvram_init.system import host_memory
 from lowvram_init.system.log import ByteProgress
-from lowvram_init.system.sizes import MIB, mib
+from lowvram_init.system.sizes import mib
 
-_BATCH = 64 * MIB
+_BATCH = 1 << 25  # weights
 _WEIGHT_FILE = re.compile(r"\.(safetensors|bin|pth?|ckpt|gguf|onnx(_data)?|msgpack|h5|ot)($|\.index\.)")
-# What vLLM-Omni fuses, for a model that was built without it and so shows no fusion itself.
-_FUSIONS = (
-    ("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj"), ("w1", "w3"), ("q", "k", "v"),
-    ("wi_0", "wi_1"),
-)  # fmt: skip
 
 
-def formats_of(model: Model) -> dict[Path, dict[str, str]]:
-    """The format of each tensor to quantize, by its checkpoint's folder and its name."""
-    folders = {tensor: folder for folder, tensors in model.checkpoints.items() for tensor in tensors.values()}
-    formats: dict[Path, dict[str, str]] = {
-        f: {} for f in model.checkpoints if f.is_relative_to(model.repository.folder)
+def homes_of(model: Model) -> dict[tuple[str, WeightFile], tuple[Path, StoredTensor]]:
+    """By a source's identity: its checkpoint's folder, and the whole tensor that it is a view or a run of."""
+    return {t.identity: (folder, t) for folder, tensors in model.checkpoints.items() for t in tensors.values()}
+
+
+def formats_of(model: Model) -> dict[Path, dict[str, Format]]:
+    """The format of each quantized tensor, by its checkpoint's folder and its name."""
+    formats = {
+        folder: {name: tensor.format for name, tensor in tensors.items() if tensor.format}
+        for folder, tensors in model.checkpoints.items()
+        if folder.is_relative_to(model.repository.folder)
     }
+    homes = homes_of(model)
     for weight in model.weights():
         for source in weight.sources:
-            if isinstance(weight.scheme, Format) and folders[source] in formats:
-                formats[folders[source]][source.name] = weight.scheme.name
+            folder = homes[source.identity][0]
+            if weight.format and not weight.is_stored_quantized and folder in formats:
+                formats[folder][source.name] = weight.format
     return formats
 
 
 def _in_fusion_order(model: Model, tensors: Mapping[str, StoredTensor]) -> list[StoredTensor]:
-    groups = {
-        source.name: w.sources for w in model.weights() for source in w.sources if tensors.get(source.name) is source
-    }
+    own = {tensor.identity for tensor in tensors.values()}
+    groups = {s.name: w.checkpoint_names for w in model.weights() for s in w.sources if s.identity in own}
     ordered: dict[str, StoredTensor] = {}
     for name in (*groups, *tensors):
-        group = groups.get(name, [tensors[name]])
+        group = groups.get(name, [name])
         *path, layer, leaf = ["", *name.split(".")]
-        for fusion in _FUSIONS:
+        for fusion in model.fusions:
             names = [".".join([*path, part, leaf])[1:] for part in fusion]
             if len(group) == 1 and layer in fusion and all(other in tensors for other in names):
-                group = [tensors[other] for other in names]
-        ordered |= {tensor.name: tensor for tensor in group}
+                group = names
+        ordered |= {member: tensors[member] for member in group}
     return list(ordered.values())
 
 
@@ -109,32 +114,34 @@ def write_export(model: Model, out: Path, device: torch.device, extra: Mapping[s
     staging, replaced = (out.with_name(f".{out.name}{end}") for end in (exported.STAGING, ".lowvram-replaced"))
     for leftover in (staging, replaced):
         shutil.rmtree(leftover, ignore_errors=True)
-    layouts = {}
-    for folder, quantized in formats.items():
-        path = staging / folder.relative_to(repository.folder) / exported.WEIGHTS
-        layouts[folder] = (path, *exported.lay_out(path, _in_fusion_order(model, model.checkpoints[folder]), quantized))
+    layouts = {
+        folder: exported.lay_out(_in_fusion_order(model, model.checkpoints[folder]), quantized)
+        for folder, quantized in formats.items()
+    }
     side_files = _side_files(model)
     size = sum(path.stat().st_size for path in side_files)
-    size += sum(max(t.offset + t.nbytes for t in placed.values()) for _, _, placed in layouts.values())
+    size += sum(layout.size for layout in layouts.values())
     if size > (free := shutil.disk_usage(out.parent).free):
         raise BudgetError(f"{out} needs {mib(size)}, and its disk has {mib(free)} free. Free some, or use another.")
     sources = [tensor for folder in formats for tensor in model.checkpoints[folder].values()]
-    repository.fetch(tensor.path for tensor in sources)
+    for file in {file for tensor in sources for file in tensor.files()}:
+        file.fetch()
     try:
         for path in side_files:
             twin = staging / path.relative_to(repository.folder)
             twin.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(repository.readable_folder / path.relative_to(repository.folder), twin)
-        with contextlib.closing(Reader()) as reader, ByteProgress(sum(t.nbytes for t in sources), "Exporting") as bar:
-            stream = ChunkLoader(reader, device, progress=bar.update)
-            checked = {source for weight in model.weights() if weight.is_parameter for source in weight.sources}
-            for folder, (path, header, placed) in layouts.items():
-                _write_weights(path, header, placed, model.checkpoints[folder], stream, checked)
+        with ByteProgress(sum(tensor.nbytes for tensor in sources), "Exporting") as bar:
+            chunks = ChunkLoader(device, progress=bar.update)
+            for folder, layout in layouts.items():
+                path = staging / folder.relative_to(repository.folder) / exported.WEIGHTS
+                _write_weights(path, layout, _jobs(model, folder, formats[folder]), chunks)
         _write_manifest(model, staging, formats, extra or {})
         if out.exists():
             out.rename(replaced)
         staging.rename(out)
     finally:
+        close_idle_files()
         if replaced.exists() and not out.exists():
             replaced.rename(out)
         for leftover in (staging, replaced):
@@ -142,42 +149,40 @@ def write_export(model: Model, out: Path, device: torch.device, extra: Mapping[s
     return size
 
 
+def _jobs(model: Model, folder: Path, formats: Mapping[str, Format]) -> Iterator[tuple[str, slice, SliceJob]]:
+    """Each tensor's name, which of its slots to fill, and the job that would fill them whole."""
+    parameters = {source.identity for weight in model.weights() if weight.is_parameter for source in weight.sources}
+    for name, source in model.checkpoints[folder].items():
+        if source.format:
+            for index, part in enumerate(source.parts):
+                is_finite = functools.partial(source.format.is_finite, index)
+                yield name, slice(index, index + 1), SliceJob(WeightSlice.whole(part), is_finite=is_finite)
+        else:
+            check = all_finite if source.identity in parameters else None
+            yield name, slice(None), SliceJob(WeightSlice.whole(source), format=formats.get(name), is_finite=check)
+
+
 def _write_weights(
-    path: Path,
-    header: bytes,
-    placed: Mapping[str, StoredTensor],
-    sources: Mapping[str, StoredTensor],
-    stream: ChunkLoader,
-    checked: set[StoredTensor],
+    path: Path, layout: exported.Layout, jobs: Iterable[tuple[str, slice, SliceJob]], chunks: ChunkLoader
 ) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    widest = max(as_rows(tensor.shape)[1] * tensor.dtype.itemsize for tensor in placed.values())
-    scratch = host_memory.empty([max(_BATCH, widest)], torch.uint8)
     with path.open("wb") as file:
-        file.write(header)
-        for target in sorted(placed.values(), key=lambda tensor: tensor.offset):
-            source = sources[target.name]
-            rows, columns = as_rows(target.shape)
-            row_bytes = columns * target.dtype.itemsize
-            step = len(scratch) // max(1, row_bytes)
+        file.write(layout.header)
+        for name, which, job in sorted(jobs, key=lambda entry: layout.slots[entry[0]][entry[1]][0].offset):
+            slots, (_, _, rows, columns) = layout.slots[name][which], job.slice.box
+            step = max(1, _BATCH // max(1, columns))
             for start in range(0, rows if columns else 0, step):
                 count = min(step, rows - start)
-                values = scratch[: count * row_bytes].view(target.dtype).view(count, columns)
-                scales = torch.empty(count, 1, dtype=torch.float32, device="cpu") if target.scales else None
-                weight_slice, format = (
-                    WeightSlice(source, count, columns, columns, start),
-                    FORMATS.get(target.format or ""),
-                )
-                stream.run([SliceJob(weight_slice, values, scales, format, must_be_finite=source in checked)])
-                if target.scales and scales is not None:
-                    file.seek(target.scales.offset + 4 * start)
-                    file.write(memory_of(scales))
-                file.seek(target.offset + start * row_bytes)
-                file.write(memory_of(values))
+                targets = [host_memory.empty((count, as_rows(slot.shape)[1]), slot.dtype) for slot in slots]
+                batch = WeightSlice(job.slice.source, Box(0, 0, count, columns), start)
+                chunks.run([dataclasses.replace(job, slice=batch, targets=targets)])
+                for slot, target in zip(slots, targets, strict=True):
+                    file.seek(slot.offset + start * target[0].nbytes)
+                    file.write(memory_of(target))
 
 
 def _write_manifest(
-    model: Model, staging: Path, formats: Mapping[Path, Mapping[str, str]], extra: Mapping[str, Any]
+    model: Model, staging: Path, formats: Mapping[Path, Mapping[str, Format]], extra: Mapping[str, Any]
 ) -> None:
     """Last, and only once all else is on the disk: a folder without it does not load."""
     repository, files = model.repository, {}
@@ -194,7 +199,7 @@ def _write_manifest(
         "source": repository.name if repository.hub else str(repository.folder),
         "revision": repository.hub.commit if repository.hub else None,
         "quantization": {
-            folder.relative_to(repository.folder).as_posix(): next(iter(quantized.values()), None)
+            folder.relative_to(repository.folder).as_posix(): next((format.name for format in quantized.values()), None)
             for folder, quantized in formats.items()
         },
         "files": files,

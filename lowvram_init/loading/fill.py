@@ -3,81 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lowvram_init.checkpoint.header import StoredTensor
-from lowvram_init.checkpoint.reader import Reader
+from lowvram_init.checkpoint.stored import StoredTensor, as_rows
 from lowvram_init.loading.chunks import ChunkLoader, SliceJob
-from lowvram_init.model.model import Weight, WeightSlice, as_rows
+from lowvram_init.loading.layout import file_ranges, holders
+from lowvram_init.model.model import Weight, WeightSlice
 from lowvram_init.model.skeleton import replace_data
-from lowvram_init.quant.formats import Format
-from lowvram_init.quant.torchao_engine import TorchaoScheme, plain_tensors
+from lowvram_init.quant.formats.torchao import plain_tensors
 from lowvram_init.system import host_memory
 from lowvram_init.system.device import CPU
 
 
 class WeightPlacement(NamedTuple):
+    """Where one weight is loaded to."""
+
     weight: Weight
     device: torch.device
-    mapped: bool = False  # only where `stored_whole` allows it
+    mapped: bool = False  # as far as a file has its final bytes
 
+    @property
+    def ranges(self) -> list[StoredTensor | None]:
+        return file_ranges(self.weight) if self.mapped else [None] * len(holders(self.weight))
 
-def final_bytes(weight: Weight, device: torch.device) -> int:
-    if isinstance(weight.scheme, TorchaoScheme):
-        return weight.scheme.nbytes(weight.tensor, device)
-    return weight.tensor.numel() + 4 * len(weight.tensor) if weight.scheme else weight.tensor.nbytes
-
-
-def stored_whole(weight: Weight) -> list[StoredTensor] | None:
-    """The ranges of the file that are the weight's final tensors (values, or codes and scales), if there are such."""
-    sources, tensor = weight.sources, weight.tensor
-    if not sources or len(sources) < len(weight.slices) or weight.padded or weight.delta or not weight.is_parameter:
-        return None
-    if any(source.format != (weight.scheme.name if weight.scheme else None) for source in sources):
-        return None
-    wanted = [(weight.slices, tuple(tensor.shape), torch.int8 if weight.scheme else tensor.dtype)]
-    if weight.scheme:
-        wanted.append(([_scales_of(weight_slice) for weight_slice in weight.slices], (len(tensor), 1), torch.float32))
-    ranges = [_one_range(*entry) for entry in wanted]
-    return [found for found in ranges if found] if all(ranges) and tensor.is_contiguous() else None
-
-
-def _scales_of(weight_slice: WeightSlice) -> WeightSlice:
-    assert isinstance(weight_slice.source, StoredTensor) and weight_slice.source.scales
-    return WeightSlice(
-        weight_slice.source.scales, weight_slice.rows, 1, 1, weight_slice.source_row, 0, weight_slice.target_row
-    )
-
-
-def _one_range(slices: Sequence[WeightSlice], shape: tuple[int, ...], dtype: torch.dtype) -> StoredTensor | None:
-    spans = []
-    for weight_slice in slices:
-        source = weight_slice.source
-        assert isinstance(source, StoredTensor)
-        if source.dtype != dtype or not weight_slice.columns == weight_slice.row_length == as_rows(shape)[1]:
-            return None
-        start = source.offset + weight_slice.source_row * weight_slice.row_length * dtype.itemsize
-        spans.append((source, start, start + weight_slice.read_bytes))
-    joined = all(a.path == b.path and end == start for (a, _, end), (b, start, _) in itertools.pairwise(spans))
-    first, start, _ = spans[0]
-    return dataclasses.replace(first, offset=start, shape=shape) if joined and not start % dtype.itemsize else None
-
-
-def final_tensors(weight: Weight) -> list[Tensor]:
-    """The plain tensors that hold a loaded weight."""
-    scales = [weight.layer.get_parameter("weight_scale")] if isinstance(weight.scheme, Format) else []
-    return [*plain_tensors(weight.tensor), *scales]
-
-
-def bytes_to_read(order: WeightPlacement, trusted: bool) -> int:
-    if order.weight.scheme and not order.weight.slices:
-        return order.weight.tensor.nbytes
-    return 0 if order.mapped and trusted else sum(weight_slice.read_bytes for weight_slice in order.weight.slices)
+    @property
+    def bytes_to_read(self) -> int:
+        weight = self.weight
+        if weight.format and not weight.is_stored_quantized:
+            return sum(part.read_bytes for part in weight.slices) or weight.like.nbytes
+        pairs = zip(holders(weight), self.ranges, strict=True)
+        return sum(p.read_bytes for own, found in pairs if not (found and found.file.trusted) for p in own.slices)
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, zeroed: bool) -> Tensor:
@@ -85,89 +44,79 @@ def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, zeroe
     return tensor.zero_() if zeroed else tensor
 
 
-class Filler:
-    def __init__(self, reader: Reader, stream: ChunkLoader, device: torch.device, trusted: bool = False) -> None:
-        """`trusted` files were checked when they were exported, so mapping them reads nothing."""
-        self._reader, self._stream, self._device, self._trusted = reader, stream, device, trusted
-        self.errors: dict[Weight, float] = {}
-
-    def fill(self, orders: Sequence[WeightPlacement]) -> None:
-        """Fill all that can stream in one pass over the files, then the others one at a time."""
-        self._fill_together([order for order in orders if not _needs_whole_layer(order.weight)])
-        for order in orders:
-            if _needs_whole_layer(order.weight):
-                self._fill_through_whole_layer(order)
-
-    def _fill_together(self, orders: Sequence[WeightPlacement]) -> None:
-        jobs = [(order.weight, *self._prepare(order)) for order in orders]
-        self._stream.run([task for _, _, tasks in jobs for task in tasks])
-        for weight, tensors, tasks in jobs:
-            _install(weight, tensors)
-            if weight.scheme:
-                self.errors[weight] = max((task.error for task in tasks), default=0.0)
-
-    def _prepare(self, order: WeightPlacement) -> tuple[list[Tensor], list[SliceJob]]:
-        weight, tensor = order.weight, order.weight.tensor
-        if order.mapped:
-            checks = [] if self._trusted else [SliceJob(weight_slice, None) for weight_slice in weight.slices]
-            return [self._reader.map(found) for found in stored_whole(weight) or ()], checks
-        if not isinstance(weight.scheme, Format):
-            if not weight.slices and not tensor.is_meta:
-                return [tensor.detach().to(order.device)], []
-            values = _empty(tensor.shape, tensor.dtype, order.device, weight.padded)
-            return [values], _copies(weight, values)
-        codes = _empty(tensor.shape, torch.int8, order.device, weight.padded)
-        scales = _empty((len(tensor), 1), torch.float32, order.device, weight.padded)
-        tasks = []
-        for weight_slice in weight.slices or [WeightSlice.whole(tensor.detach())]:
-            if isinstance(weight_slice.source, StoredTensor) and weight_slice.source.format:
-                tasks += [SliceJob(weight_slice, codes), SliceJob(_scales_of(weight_slice), scales)]
-            else:
-                tasks.append(SliceJob(weight_slice, codes, scales, weight.scheme, weight.name))
-        return [codes, scales], tasks
-
-    def _fill_through_whole_layer(self, order: WeightPlacement) -> None:
-        weight = order.weight
-        values = weight.tensor.detach()
-        if weight.slices:
-            values = _empty(values.shape, values.dtype, CPU, weight.padded)
-            self._stream.run(_copies(weight, values))
-        if weight.delta:
-            values.add_(weight.delta().to(CPU, values.dtype))
-        if isinstance(weight.scheme, TorchaoScheme):
-            weight.tensor = weight.layer.weight = weight.scheme.quantize(values.to(self._device))
-            for inner in plain_tensors(weight.tensor):
-                inner.data = inner.data.to(order.device)
-            return
-        twin = dataclasses.replace(weight, slices=[WeightSlice.whole(values)], delta=None)
-        self._fill_together([WeightPlacement(twin, order.device)])
-        if twin in self.errors:
-            self.errors[weight] = self.errors.pop(twin)
+def fill(placements: Sequence[WeightPlacement], chunks: ChunkLoader, device: torch.device) -> dict[Weight, float]:
+    """All that can stream in one pass over the files, then the others one at a time. Gives what quantizing lost."""
+    errors = _fill_together([p for p in placements if not _needs_whole_layer(p.weight)], chunks)
+    for placement in placements:
+        if _needs_whole_layer(placement.weight):
+            errors |= _fill_through_whole_layer(placement, chunks, device)
+    return errors
 
 
 def _needs_whole_layer(weight: Weight) -> bool:
-    return weight.delta is not None or isinstance(weight.scheme, TorchaoScheme)
+    return bool(weight.deltas) or (weight.format is not None and weight.format.needs_whole_layer)
 
 
-def _copies(weight: Weight, values: Tensor) -> list[SliceJob]:
-    # A buffer may be a mask of infinities.
-    target = values.view(as_rows(values.shape))
-    return [
-        SliceJob(weight_slice, target, label=weight.name, must_be_finite=weight.is_parameter)
-        for weight_slice in weight.slices
-    ]
+def _fill_together(placements: Sequence[WeightPlacement], chunks: ChunkLoader) -> dict[Weight, float]:
+    work = [(placement.weight, *_prepare(placement)) for placement in placements]
+    errors = chunks.run([job for _, _, jobs in work for job in jobs])
+    for weight, tensors, _ in work:
+        _install(weight, tensors)
+    return {weight: max(errors.get(job, 0.0) for job in jobs) for weight, _, jobs in work if jobs and weight.format}
+
+
+def _prepare(placement: WeightPlacement) -> tuple[list[Tensor], list[SliceJob]]:
+    weight, device = placement.weight, placement.device
+    if weight.format and not weight.is_stored_quantized:
+        tensors = [_empty(own.shape, own.dtype, device, weight.padded) for own in holders(weight)]
+        slices = weight.slices or [WeightSlice.whole(weight.tensor.detach())]
+        return tensors, [SliceJob(part, tensors, weight.format, weight.name) for part in slices]
+    if not weight.slices and not weight.tensor.is_meta:
+        return [weight.tensor.detach().to(device)], []
+    tensors, jobs = [], []
+    for own, found in zip(holders(weight), placement.ranges, strict=True):
+        tensors.append(found.map() if found else _empty(own.shape, own.dtype, device, weight.padded))
+        if not (found and found.file.trusted):
+            targets = [] if found else [tensors[-1].view(as_rows(own.shape))]
+            jobs += [SliceJob(part, targets, None, weight.name, own.is_finite) for part in own.slices]
+    return tensors, jobs
+
+
+def values_of(weight: Weight, chunks: ChunkLoader) -> Tensor:
+    """Whole and unquantized, on the host, with its deltas added."""
+    values = weight.tensor.detach()
+    if weight.slices:
+        values = _empty(weight.like.shape, weight.like.dtype, CPU, weight.padded)
+        chunks.run([SliceJob(part, [values.view(as_rows(values.shape))], None, weight.name) for part in weight.slices])
+    for delta in weight.deltas:
+        values.add_(delta.compute().to(CPU, values.dtype))
+    return values
+
+
+def _fill_through_whole_layer(
+    placement: WeightPlacement, chunks: ChunkLoader, device: torch.device
+) -> dict[Weight, float]:
+    weight, values = placement.weight, values_of(placement.weight, chunks)
+    if weight.format and weight.format.needs_whole_layer:
+        weight.layer.weight = weight.format.quantize_layer(values.to(device))
+        replace_data(weight.tensor, weight.like)  # in case it was in memory
+        for inner in plain_tensors(weight.layer.weight):
+            inner.data = inner.data.to(placement.device)
+        return {}
+    in_memory = dataclasses.replace(weight, slices=[WeightSlice.whole(values)], deltas=())
+    errors = _fill_together([WeightPlacement(in_memory, placement.device)], chunks)
+    return dict.fromkeys([weight], errors[in_memory]) if errors else {}
 
 
 def _install(weight: Weight, tensors: Sequence[Tensor]) -> None:
     values = tensors[0]
     if values.stride() != weight.tensor.stride() and not weight.tensor.is_contiguous():  # such as channels-last
         values = torch.empty_like(weight.tensor, device=values.device).copy_(values)
-    if weight.tensor.is_meta or weight.scheme:
+    if weight.tensor.is_meta or weight.format:
         replace_data(weight.tensor, values)
     else:
         weight.tensor.data = values
-    if weight.scheme:
-        weight.layer.register_parameter("weight_scale", nn.Parameter(tensors[1], requires_grad=False))
-    weight.slices = [
-        weight_slice for weight_slice in weight.slices if isinstance(weight_slice.source, StoredTensor)
-    ]  # free what was in memory
+    for name, tensor in zip(weight.tensor_names[1:], tensors[1:], strict=True):
+        parameter = nn.Parameter(tensor, requires_grad=False)
+        for owner in weight.owners.values():
+            owner.register_parameter(name, parameter)

@@ -1,4 +1,4 @@
-"""The one path that every load takes: select, plan, check, stream, place, report."""
+"""The path that every diffusion load takes: plan, then check, read, place and report."""
 
 from __future__ import annotations
 
@@ -6,56 +6,42 @@ import contextlib
 import logging
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 
-from lowvram_init.checkpoint.reader import Reader
-from lowvram_init.errors import BudgetError, OptionError, UnsupportedError
+from lowvram_init.checkpoint.files import WeightFile, close_idle_files
+from lowvram_init.errors import BudgetError
 from lowvram_init.loading import cache
 from lowvram_init.loading.chunks import CARD_SCRATCH, ChunkLoader
-from lowvram_init.loading.fill import Filler, WeightPlacement, bytes_to_read, final_bytes, final_tensors, stored_whole
-from lowvram_init.loading.report import ERROR_LIMIT, ComponentReport, Report
-from lowvram_init.model.groups import WeightGroup, split
-from lowvram_init.model.lazy_head import defer_heads, lazy_heads
-from lowvram_init.model.model import Model, Role, Weight
-from lowvram_init.offload import placement
-from lowvram_init.offload.check import check_streaming
+from lowvram_init.loading.fill import WeightPlacement, fill
+from lowvram_init.loading.kernels import choose_kernels, install_kernels
+from lowvram_init.loading.layout import file_ranges, final_tensors
+from lowvram_init.loading.planner import LoadPlan, RuntimeConfig, place, plan_load
+from lowvram_init.loading.report import Report, report_components, worst_losses
+from lowvram_init.model.lazy_head import install_heads
+from lowvram_init.model.model import Model, Weight
+from lowvram_init.offload.placement import settle
 from lowvram_init.offload.requests import RequestMemoryManager
+from lowvram_init.offload.state import HeldTensor
 from lowvram_init.planning import explain
-from lowvram_init.planning.activation_sizes import make_estimator
-from lowvram_init.planning.budget import find_budget
-from lowvram_init.planning.options import Options, Scheme
-from lowvram_init.planning.plan import GroupSize, Mode, Place, Plan, make_plan
-from lowvram_init.planning.selection import is_export, linear_weights, select
-from lowvram_init.quant.check import LayerShape, choose_kernels
-from lowvram_init.quant.formats import INT8, Format
-from lowvram_init.quant.kernels import REFERENCE, Kernel, candidates
-from lowvram_init.quant.torchao_engine import TorchaoScheme, plain_tensors
+from lowvram_init.planning.options import Options
+from lowvram_init.planning.plan import Place, Plan
 from lowvram_init.system import allocator, host_memory
 from lowvram_init.system import device as devices
 from lowvram_init.system.log import ByteProgress, logger
 from lowvram_init.system.phases import phase
 from lowvram_init.system.shortage import is_shortage
-from lowvram_init.system.sizes import MIB
+from lowvram_init.system.sizes import MIB, mib
+
+Placements = Mapping[Weight, WeightPlacement]
 
 
 @dataclass(frozen=True)
-class RuntimeConfig:
-    """What the integration decides about a load."""
-
-    device: torch.device
-    mode: Mode = Mode.FIT
-    ranks: int = 1  # processes that share this host's memory
-    always_tiled: bool = False
-    first_blocks_stay: bool = False  # for a cache that reaches into a block from outside it
-    expandable_segments: bool = True  # False for a feature that they break
-    plan_only: bool = False  # only a plan is wanted, perhaps for another machine
-
-
-@dataclass
 class LoadResult:
+    """What a finished load leaves for its integration."""
+
     plan: Plan
     report: Report
     requests: RequestMemoryManager | None  # None where there is no card, or no pipeline
@@ -63,186 +49,134 @@ class LoadResult:
 
 
 class Loader:
-    """Making one reads no weight. `plan` is then what `run` will do."""
+    """Loads one built model. What `plan` gives is what `execute` does."""
 
     def __init__(self, model: Model, options: Options, runtime: RuntimeConfig, started: float | None = None) -> None:
-        self.model, self.options, self.runtime = model, options, runtime
+        self.options, self.runtime = options, runtime
+        self._model, self._device = model, runtime.device
         self._started = started or time.perf_counter()
+
+    def plan(self) -> LoadPlan:
         with phase("plan"):
-            defer_heads(model)
-            select(model, options)
-            self._caches = options.cache_dir is not None and cache.can_hold(model)
-            self._refuse_conflicts()
-            self._estimator = make_estimator(model) if model.is_pipeline else None
-            self._groups = [group for c in model.components for group in split(c, runtime.first_blocks_stay)]
-            self._budget = find_budget(options, runtime.device, ranks=runtime.ranks, plan_only=runtime.plan_only)
-            self._make_plan(as_if_exported=self._caches)
+            return plan_load(self._model, self.options, self.runtime)
 
-    def _refuse_conflicts(self) -> None:
-        schemes = {weight.scheme for weight in self.model.weights()}
-        if self.options.kernel is not None and not any(isinstance(scheme, Format) for scheme in schemes):
-            raise OptionError("The kernel option is for fp8 and int8 layers, and there are none. Add a quantization.")
-        candidates(INT8, self.options.kernel, None)  # refuses an unknown name
-        if self.runtime.mode.is_upstream_offload and any(isinstance(scheme, TorchaoScheme) for scheme in schemes):
-            raise UnsupportedError(f"{self.runtime.mode.value} cannot move torchao's tensors. Leave the flag out.")
-
-    def _make_plan(self, as_if_exported: bool) -> None:
-        exported = as_if_exported or is_export(self.model)
-        self._items = {group: self._item(group, exported, as_if_exported) for group in self._groups}
-        items, runtime = list(self._items.values()), self.runtime
-        self.plan = make_plan(
-            items, self._budget, runtime.mode, self._estimator, self.options.size, runtime.always_tiled
-        )
-
-    def _item(self, group: WeightGroup, exported: bool, as_if_exported: bool) -> GroupSize:
-        sizes = {weight: final_bytes(weight, self.runtime.device) for weight in group.weights}
-        mappable = sum(size for w, size in sizes.items() if stored_whole(w) or (as_if_exported and w.scheme))
-        main = max(sizes, key=lambda weight: (weight.scheme is not None, sizes[weight]), default=None)
-        format = "-" if main is None else main.scheme.name if main.scheme else str(main.tensor.dtype).split(".")[1]
-        name, role, quantized = group.component.name, group.component.role, any(weight.scheme for weight in sizes)
-        return GroupSize(name, role, group.kind, sum(sizes.values()), mappable, exported, format, quantized)
-
-    def run(self) -> LoadResult:
-        if not self.plan.fits:
-            raise BudgetError(f"{self.model.repository.name}:\n{explain.as_text(self.plan)}")
-        device, card = self.runtime.device, self.plan.budget.card
-        cap, held = allocator.Cap(device), allocator.allocated(device)
-        # `load()` shares the process with other models, so only a pipeline changes the allocator.
-        if card is not None and self.model.is_pipeline:
-            if self.runtime.expandable_segments:
-                allocator.use_expandable_segments(device)
-            cap.set(held + card + self.plan.budget.spare)
-        with self._undone_on_failure(cap), torch.inference_mode(False), torch.no_grad():
-            self._gather_files()
-            logger.log(
-                logging.INFO if self.model.is_pipeline else logging.DEBUG, "Plan:\n%s", explain.as_text(self.plan)
-            )
+    def execute(self, planned: LoadPlan) -> LoadResult:
+        _refuse_unless_it_fits(planned)
+        held = allocator.allocated(self._device)
+        cap = self._prepare_allocator(planned, held)
+        with self._undone_on_failure(planned.model, cap), torch.inference_mode(False), torch.no_grad():
+            planned = self._gather_files(planned)
+            model = planned.model
             with phase("check"):
-                kernels = self._choose_kernels()
-            report, requests = self._load(kernels, cap, held)
-        logger.info("%s", report)
-        return LoadResult(self.plan, report, requests, cap)
-
-    def _gather_files(self) -> None:
-        if self._caches and self.options.cache_dir is not None:
-            with phase("cache"):
-                cache.use(self.model, self.options.cache_dir, self.runtime.device)
-            self._make_plan(as_if_exported=False)
-            if not self.plan.fits:
-                raise BudgetError(explain.refusal(self.plan))
-        sources = [source for weight in self.model.weights() for source in weight.sources]
-        self.model.repository.fetch(source.path for source in [*sources, *(h.source for h in lazy_heads(self.model))])
-
-    def _choose_kernels(self) -> dict[Weight, Kernel]:
-        device, choice = self.runtime.device, self.options.kernel
-        groups: dict[tuple[Format, str | None], dict[Weight, LayerShape]] = {}
-        for component in self.model.components:
-            # An encoder runs once a request, on few tokens, and has large outliers: it stays weight-only.
-            fast = component.role is Role.DIT or (choice is not None and not self.model.is_pipeline)
-            wanted = choice if fast and (choice or device != devices.CPU) else "reference"
-            for w in component.weights:
-                if isinstance(w.scheme, Format):
-                    shape = LayerShape(w.tensor.shape[0], w.tensor.shape[1], w.layer.bias is not None, w.tensor.dtype)
-                    groups.setdefault((w.scheme, wanted), {})[w] = shape
-        chosen: dict[Weight, Kernel] = {}
-        for (format, wanted), shapes in groups.items():
-            kernels = candidates(format, wanted, devices.capability(device), self.model.kernels)
-            if not kernels and wanted not in (None, "reference"):
-                logger.warning("Passing over the %s kernel %r: it does not exist on this card.", format.name, wanted)
-            by_shape = choose_kernels(format, kernels, shapes.values(), device)
-            chosen |= {weight: by_shape[shape] for weight, shape in shapes.items()}
-        if self.plan.eviction_order:
-            used = {kernel: weight.tensor.dtype for weight, kernel in chosen.items()}
-            for kernel, dtype in (used or {REFERENCE[INT8]: torch.float32}).items():
-                check_streaming(kernel, dtype, device)
-        allocator.release_cache(device)
-        return chosen
-
-    def _load(
-        self, kernels: dict[Weight, Kernel], cap: allocator.Cap, held: int
-    ) -> tuple[Report, RequestMemoryManager | None]:
-        device, plan = self.runtime.device, self.plan
-        places = {group: plan.places[item] for group, item in self._items.items()}
-        orders = {weight: _order(weight, place, device) for group, place in places.items() for weight in group.weights}
-        trusted = is_export(self.model)
-        # Leaving the card drops an export's weights. Other files are mapped only where the plan says so.
-        views = {w: found for w, order in orders.items() if (trusted or order.mapped) and (found := stored_whole(w))}
-        spare = (plan.budget.card or 0) - plan.bytes_in(Place.CARD)
-        host_peak = 0
-        with contextlib.closing(Reader()) as reader:
-            with ByteProgress(sum(bytes_to_read(order, trusted) for order in orders.values())) as progress:
-                stream = ChunkLoader(reader, device, max(MIB, min(CARD_SCRATCH, spare // 2)), progress.update)
-                filler = Filler(reader, stream, device, trusted)
-                for component in self.model.components:
-                    with phase(f"load.{component.name}"):
-                        filler.fill([orders[weight] for weight in component.weights])
-                        host_peak = max(host_peak, host_memory.resident()[0])
-            errors = filler.errors
-            del stream, filler  # and their scratch memory
-            for weight, kernel in kernels.items():
-                self.model.linears.use_kernel(weight.layer, kernel)
-            components = self._count(orders, kernels)
-            requests = None
+                kernels = choose_kernels(model, self.options.kernel, self._device, bool(planned.plan.eviction_order))
+            placements = self._placements(planned)
+            errors, host_peak = self._read_weights(planned, placements)
+            components = report_components(model, placements, kernels)
+            install_kernels(model, kernels)
+            install_heads(model)
             with phase("place"):
-                allocator.release_cache(device)
-                allocator.release_pinned_cache(device)
-                if self._estimator is not None and self._budget.card is not None:
-                    mapped = {weight: [reader.map(part) for part in found] for weight, found in views.items()}
-                    residency = placement.settle(plan, self._items, device, mapped)
-                    vaes = [c.module for c in self.model.components if c.role is Role.VAE]
-                    requests = RequestMemoryManager(residency, self._estimator, vaes, device, cap, plan.budget, held)
-                    requests.finish()
-        lossy = {
-            f"{c.name}.{w.checkpoint_names[0]}": errors[w]
-            for c in self.model.components
-            for w in c.weights
-            if errors.get(w, 0) > ERROR_LIMIT
-        }
-        host_peak = max(host_peak, host_memory.resident()[0])
-        seconds = time.perf_counter() - self._started
-        return Report(components, allocator.peak(device), host_peak, seconds, lossy, self.model.notes), requests
+                requests = self._start_offloading(planned, placements, cap, held)
+        peaks = allocator.peak(self._device), max(host_peak, host_memory.resident()[0])
+        report = Report(
+            components, *peaks, time.perf_counter() - self._started, worst_losses(model, errors), model.notes
+        )
+        logger.info("%s", report)
+        return LoadResult(planned.plan, report, requests, cap)
 
-    def _count(self, orders: dict[Weight, WeightPlacement], kernels: dict[Weight, Kernel]) -> list[ComponentReport]:
-        """From the tensors themselves, not from the plan."""
-        reports = []
-        for component in self.model.components:
-            sizes = dict.fromkeys(Place, 0)
-            for weight in component.weights:
-                for tensor in final_tensors(weight):
-                    place = Place.FILE if orders[weight].mapped else Place.HOST if tensor.is_cpu else Place.CARD
-                    sizes[place] += tensor.nbytes
-            quantized = {next(iter(w.owners)): kernels.get(w) for w in component.weights if w.scheme}
-            kept = sum(weight.scheme is None for weight in linear_weights(self.model, component))
-            used = sorted({_described(w.scheme, kernels.get(w)) for w in component.weights if w.scheme})
-            reports.append(ComponentReport(component.name, quantized, kept, used, *sizes.values()))
-        return reports
+    def _prepare_allocator(self, planned: LoadPlan, held: int) -> allocator.Cap:
+        """`load()` shares the process with other models, so only a pipeline changes the allocator."""
+        cap, budget = allocator.Cap(self._device), planned.budget
+        if budget.card is not None and planned.model.is_pipeline:
+            if self.runtime.expandable_segments:
+                allocator.use_expandable_segments(self._device)
+            cap.set(held + budget.card + budget.spare)
+        return cap
+
+    def _gather_files(self, planned: LoadPlan) -> LoadPlan:
+        if planned.through_cache and self.options.cache_dir is not None:
+            with phase("cache"):
+                cached = cache.use(planned.model, self.options.cache_dir, self._device)
+            planned = place(cached, self.options, self.runtime, planned.budget, through_cache=False)
+            _refuse_unless_it_fits(planned)
+        level = logging.INFO if planned.model.is_pipeline else logging.DEBUG
+        logger.log(level, "Plan:\n%s", explain.as_text(planned.plan))
+        if remote := [file for file in _files_of(planned.model) if file.is_remote]:
+            logger.info("Downloading %s, in %d files.", mib(sum(file.size for file in remote)), len(remote))
+        for file in remote:
+            file.fetch()
+        return planned
+
+    def _placements(self, planned: LoadPlan) -> Placements:
+        placements: dict[Weight, WeightPlacement] = {}
+        for group, size in planned.sizes.items():
+            where = planned.plan.places[size]
+            device = self._device if where is Place.CARD else devices.CPU
+            placements |= {weight: WeightPlacement(weight, device, where is Place.FILE) for weight in group.weights}
+        return placements
+
+    def _read_weights(self, planned: LoadPlan, placements: Placements) -> tuple[dict[Weight, float], int]:
+        """Gives what quantizing lost in each weight, and the host's peak."""
+        spare = (planned.plan.budget.card or 0) - planned.plan.bytes_in(Place.CARD)
+        errors, host_peak = {}, 0
+        with ByteProgress(sum(placement.bytes_to_read for placement in placements.values())) as progress:
+            chunks = ChunkLoader(self._device, max(MIB, min(CARD_SCRATCH, spare // 2)), progress.update)
+            for component in planned.model.components:
+                with phase(f"load.{component.name}"):
+                    errors.update(fill([placements[weight] for weight in component.weights], chunks, self._device))
+                    host_peak = max(host_peak, host_memory.resident()[0])
+        return errors, host_peak
+
+    def _start_offloading(
+        self, planned: LoadPlan, placements: Placements, cap: allocator.Cap, held: int
+    ) -> RequestMemoryManager | None:
+        allocator.release_cache(self._device)
+        allocator.release_pinned_cache(self._device)
+        if planned.estimator is None or planned.plan.budget.card is None:
+            return None
+        tensors = {weight: _held_tensors(placement) for weight, placement in placements.items()}
+        residency = settle(planned.plan, planned.sizes, self._device, tensors)
+        requests = RequestMemoryManager(residency, planned.estimator, planned.savers, cap, planned.plan.budget, held)
+        requests.finish()
+        return requests
 
     @contextlib.contextmanager
-    def _undone_on_failure(self, cap: allocator.Cap) -> Iterator[None]:
+    def _undone_on_failure(self, model: Model, cap: allocator.Cap) -> Iterator[None]:
         """Free the memory at once: whoever catches the error holds this model through its traceback."""
         try:
             yield
         except BaseException as error:
-            for weight in self.model.weights():
-                for tensor in (*plain_tensors(weight.tensor), getattr(weight.layer, "weight_scale", None)):
-                    if tensor is not None and not tensor.is_meta:
-                        tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            for tensor in (tensor for weight in model.weights() for tensor in final_tensors(weight)):
+                if not tensor.is_meta:
+                    tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
             traceback.clear_frames(error.__traceback__)
-            allocator.release_cache(self.runtime.device)
+            allocator.release_cache(self._device)
             cap.lift()
             if is_shortage(error):
                 raise BudgetError(
-                    f"The card ran out of memory while {self.model.repository.name} was loading, although the plan "
+                    f"The card ran out of memory while {model.repository.name} was loading, although the plan "
                     "fitted. Another program may have taken some: free the card, or set a smaller vram."
                 ) from error
             raise
+        finally:
+            close_idle_files()
 
 
-def _described(scheme: Scheme, kernel: Kernel | None) -> str:
-    return scheme.name if kernel is None else f"{scheme.name} {kernel.name}"
+def _refuse_unless_it_fits(planned: LoadPlan) -> None:
+    if not planned.plan.fits:
+        raise BudgetError(f"{planned.model.repository.name}:\n{explain.as_text(planned.plan)}")
 
 
-def _order(weight: Weight, place: Place, device: torch.device) -> WeightPlacement:
-    if place is Place.CARD:
-        return WeightPlacement(weight, device)
-    return WeightPlacement(weight, devices.CPU, mapped=place is Place.FILE and stored_whole(weight) is not None)
+def _files_of(model: Model) -> list[WeightFile]:
+    sources = [source for weight in model.weights() for source in weight.sources]
+    sources += [component.deferred_head for component in model.components if component.deferred_head]
+    return sorted({file for source in sources for file in source.files()}, key=lambda file: file.path)
+
+
+def _held_tensors(placement: WeightPlacement) -> list[HeldTensor]:
+    """Leaving the card drops the bytes of a file that is best mapped. Others are mapped only where the plan says so."""
+    tensors = final_tensors(placement.weight)
+    ranges = file_ranges(placement.weight) + [None] * len(tensors)  # torchao's have more tensors, and no ranges
+    return [
+        HeldTensor(tensor, found if found and (placement.mapped or found.file.best_mapped) else None)
+        for tensor, found in zip(tensors, ranges, strict=False)
+    ]

@@ -1,18 +1,23 @@
 """The closing summary of a load."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lowvram_init.quant.kernels import Kernel
+from lowvram_init.loading.fill import WeightPlacement
+from lowvram_init.loading.layout import final_tensors
+from lowvram_init.model.model import Component, Model, Weight
+from lowvram_init.planning.plan import Place
+from lowvram_init.quant.kernels.base import Kernel
 from lowvram_init.system.sizes import mib, table
 
-ERROR_LIMIT = 0.04  # well-behaved rows lose about 0.009 in int8 and 0.027 in FP8
 _MOST_NAMED = 20
 
 
-@dataclass
+@dataclass(frozen=True)
 class ComponentReport:
+    """One row of the summary."""
+
     name: str
     quantized: Mapping[str, Kernel | None]  # by the layer's path; None for a kernel that is not ours
     kept: int  # linear layers that are not quantized
@@ -22,14 +27,16 @@ class ComponentReport:
     file_bytes: int
 
 
-@dataclass
+@dataclass(frozen=True)
 class Report:
+    """What a load took, and what quantizing lost."""
+
     components: list[ComponentReport]
     device_peak_bytes: int
     host_peak_bytes: int
     seconds: float
     lossy: dict[str, float] = field(default_factory=dict)  # by `component.checkpoint_name`
-    notes: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
 
     def __str__(self) -> str:
         rows = [["component", "kernel", "quantized", "kept", "card", "host", "mapped"]]
@@ -44,10 +51,52 @@ class Report:
         ]
         if self.lossy:
             worst = sorted(self.lossy, key=self.lossy.__getitem__, reverse=True)
-            lines.append(f"Quantizing changes {len(worst)} layers by more than {ERROR_LIMIT:.0%}:")
+            lines.append(f"Quantizing changes {len(worst)} layers by more than is usual for their format:")
             lines += [f"  {self.lossy[name]:.1%}  {name}" for name in worst[:_MOST_NAMED]]
             lines.append(f"To keep these as they are: {ignore_line(worst[:_MOST_NAMED])}")
         return "\n".join(lines)
+
+
+def report_components(
+    model: Model, placements: Mapping[Weight, WeightPlacement], kernels: Mapping[Weight, Kernel]
+) -> list[ComponentReport]:
+    """From the tensors themselves, not from the plan."""
+    reports = []
+    for component in model.components:
+        quantized = [weight for weight in component.weights if weight.format]
+        kept = sum(weight.format is None for weight in model.linear_weights(component))
+        used = sorted({name for weight in quantized for name in _described(weight, kernels.get(weight))})
+        sizes = _sizes(component, placements).values()
+        reports.append(ComponentReport(component.name, {w.path: kernels.get(w) for w in quantized}, kept, used, *sizes))
+    return reports
+
+
+def _described(weight: Weight, kernel: Kernel | None) -> list[str]:
+    assert weight.format is not None
+    if kernel is None:
+        return [weight.format.name]
+    is_stacked = len(weight.format.segments(0)) > 1
+    return [f"{one.format.name} {one.name}" for one in (kernel.inner if is_stacked else [kernel])]
+
+
+def _sizes(component: Component, placements: Mapping[Weight, WeightPlacement]) -> dict[Place, int]:
+    sizes = dict.fromkeys(Place, 0)
+    for weight in component.weights:
+        mapped = sum(found.nbytes for found in placements[weight].ranges if found)
+        sizes[Place.FILE] += mapped
+        sizes[Place.HOST] -= mapped
+        for tensor in final_tensors(weight):
+            sizes[Place.HOST if tensor.is_cpu else Place.CARD] += tensor.nbytes
+    return sizes
+
+
+def worst_losses(model: Model, errors: Mapping[Weight, float]) -> dict[str, float]:
+    return {
+        f"{component.name}.{weight.checkpoint_names[0]}": errors[weight]
+        for component in model.components
+        for weight in component.weights
+        if weight.format and errors.get(weight, 0) > weight.format.error_limit
+    }
 
 
 def ignore_line(names: list[str]) -> str:

@@ -5,19 +5,22 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lowvram_init.checkpoint.header import StoredTensor
+from torch import Tensor
+
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import CheckpointError, listed
 
-# Tables that older checkpoints store and today's models compute.
-_RECOMPUTED = re.compile(r"(^|\.)(position_ids|rotary_emb\.(inv_freq|cos_cached|sin_cached))$")
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 class Audit:
+    """The mismatches found so far."""
+
     def __init__(self, unused: Sequence[str] = ()) -> None:
         self._unused = unused
         self._problems: list[str] = []
         self._any_surplus = False
+        self.blamed: set[Tensor] = set()  # parameters whose lack of values is among the problems
 
     def missing(self, folder: Path, name: str) -> None:
         self._problems.append(f"{folder} lacks the tensor {name!r}")
@@ -27,7 +30,7 @@ class Audit:
 
     def surplus(self, tensor: StoredTensor, component: str) -> None:
         names = (tensor.name, f"{component}.{tensor.name}")
-        if _RECOMPUTED.search(tensor.name) or any(fnmatch.filter(names, pattern) for pattern in self._unused):
+        if any(fnmatch.filter(names, pattern) for pattern in self._unused):
             return
         self._any_surplus = True
         self._problems.append(f"{tensor.path}: the model has no place for {tensor.name!r}")

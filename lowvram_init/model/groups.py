@@ -13,6 +13,8 @@ _LARGE_LAYER = 16 * MIB
 
 
 class Kind(enum.Enum):
+    """How a group can leave the card."""
+
     TRUNK = "trunk"  # whatever is in no other group; it never leaves the card
     BLOCK = "block"  # one of a stack of repeated blocks
     LAYER = "layer"  # a large layer of an encoder, outside its blocks
@@ -21,6 +23,8 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class WeightGroup:
+    """Weights that are placed and moved as one."""
+
     name: str
     kind: Kind
     component: Component
@@ -67,7 +71,7 @@ def split(component: Component, first_blocks_stay: bool = False) -> list[WeightG
         elif name is not None:
             stays = first_blocks_stay and component.role is Role.DIT and name.endswith(".0")
             group = trunk if stays else groups.setdefault(name, WeightGroup(name, Kind.BLOCK, component, [known[name]]))
-        elif component.role is Role.ENCODER and (kind := _lone_kind(weight)):
+        elif component.role is Role.ENCODER and (kind := _lone_kind(component, weight)):
             group = groups[weight.name] = WeightGroup(
                 weight.name, kind, component, list(dict.fromkeys(weight.owners.values()))
             )
@@ -77,13 +81,13 @@ def split(component: Component, first_blocks_stay: bool = False) -> list[WeightG
     return [trunk, *groups.values()]
 
 
-def _lone_kind(weight: Weight) -> Kind | None:
+def _lone_kind(component: Component, weight: Weight) -> Kind | None:
     owners = weight.owners.values()
-    if weight.tensor.dim() != 2 or any(next(owner.children(), None) is not None for owner in owners):
+    if weight.like.dim() != 2 or any(next(owner.children(), None) is not None for owner in owners):
         return None
-    large = weight.tensor.nbytes >= _LARGE_LAYER
+    large = weight.like.nbytes >= _LARGE_LAYER
     if all(type(owner) is nn.Embedding for owner in owners):
         # Models read small tables, such as positions, without calling them.
-        vocabulary = any(path.endswith(("embed_tokens", "token_embedding", "shared")) for path in weight.owners)
+        vocabulary = any(owner in component.traits.vocabularies for owner in owners)
         return Kind.TABLE if large or vocabulary else None
     return Kind.LAYER if large else None

@@ -1,11 +1,10 @@
-"""An encoder's `lm_head`, left in its file until somebody reads the logits.
+"""An encoder's output layer, left in its file until somebody reads the logits.
 
 Image pipelines only take hidden states. The few that also generate text still get right answers, slowly.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lowvram_init.checkpoint.header import StoredTensor
-from lowvram_init.checkpoint.reader import Reader
-from lowvram_init.model.model import Component, Model, Role
-from lowvram_init.system.sizes import MIB
+from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.model.model import Component, Model
 
-_CHUNK = 32 * MIB
+_CHUNK = 1 << 23  # weights
 
 
 class _Promise(Tensor):
@@ -42,6 +39,8 @@ class _Promise(Tensor):
 
 
 class LazyHead(nn.Module):
+    """Stands in for the layer, and gives logits that are computed when they are first used."""
+
     def __init__(self, source: StoredTensor) -> None:
         super().__init__()
         self.source = source
@@ -54,36 +53,39 @@ class LazyHead(nn.Module):
 
     def _logits(self, hidden: Tensor) -> Tensor:
         rows, columns = self.source.shape
-        row_bytes = self.source.nbytes // rows
-        step, parts = max(1, _CHUNK // row_bytes), []
-        with contextlib.closing(Reader()) as reader:
-            for start in range(0, rows, step):
-                offset, shape = self.source.offset + start * row_bytes, (min(step, rows - start), columns)
-                chunk = reader.read(dataclasses.replace(self.source, offset=offset, shape=shape))
-                parts.append(F.linear(hidden, chunk.to(hidden.device, hidden.dtype)))
-        return torch.cat(parts, dim=-1)
+        step = max(1, _CHUNK // columns)
+        chunks = (self.source.read_rows(start, min(step, rows - start)) for start in range(0, rows, step))
+        logits = torch.cat([F.linear(hidden, chunk.to(hidden.device, hidden.dtype)) for chunk in chunks], dim=-1)
+        self.source.file.check_unchanged()
+        return logits
 
 
-def defer_heads(model: Model) -> None:
-    for component in model.components:
-        if model.is_pipeline and component.role is Role.ENCODER:
-            _defer_head(model, component)
+def defer_heads(model: Model) -> Model:
+    """The model without its heads' weights. `install_heads` then changes the modules to match."""
+    components = [_without_head(model, component) for component in model.components]
+    notes = [
+        f"{new.name}.{new.traits.head} stays in its file unless its logits are read."
+        for old, new in zip(model.components, components, strict=True)
+        if len(new.weights) < len(old.weights)
+    ]
+    return dataclasses.replace(model, components=components).with_notes(*notes)
 
 
-def _defer_head(model: Model, component: Component) -> None:
-    head = getattr(component.module, "lm_head", None)
+def _without_head(model: Model, component: Component) -> Component:
+    name = component.traits.head
+    head = getattr(component.module, name) if name else None
     if head is None or not model.linears.is_linear(head) or head.bias is not None:
-        return
+        return component
     weight = next((weight for weight in component.weights if weight.tensor is head.weight), None)
-    if weight is None or [source.shape for source in weight.sources] != [tuple(weight.tensor.shape)]:
-        return
-    component.module.lm_head = LazyHead(weight.sources[0])
-    del weight.owners["lm_head"]
-    if not weight.owners:  # else the embedding shares it
-        component.weights.remove(weight)
-        model.notes.append(f"{component.name}.lm_head stays in its file unless its logits are read.")
+    if weight is None or weight.deltas or [source.shape for source in weight.sources] != [tuple(weight.like.shape)]:
+        return component
+    others = {path: owner for path, owner in weight.owners.items() if path != name}  # the embedding may share it
+    weights = [dataclasses.replace(w, owners=others) if w is weight else w for w in component.weights]
+    return dataclasses.replace(component, weights=[w for w in weights if w.owners], deferred_head=weight.sources[0])
 
 
-def lazy_heads(model: Model) -> list[LazyHead]:
-    heads = (getattr(component.module, "lm_head", None) for component in model.components)
-    return [head for head in heads if isinstance(head, LazyHead)]
+def install_heads(model: Model) -> None:
+    for component in model.components:
+        if component.deferred_head and component.traits.head:
+            component.deferred_head.file.hold()
+            setattr(component.module, component.traits.head, LazyHead(component.deferred_head))

@@ -2,71 +2,113 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from lowvram_init.checkpoint.header import StoredTensor
-from lowvram_init.checkpoint.index import Checkpoint
 from lowvram_init.checkpoint.repository import Repository
-from lowvram_init.planning.options import Scheme
-from lowvram_init.quant.kernels import Kernel
+from lowvram_init.checkpoint.sources import Checkpoint
+from lowvram_init.checkpoint.stored import StoredTensor, as_rows
+from lowvram_init.quant.formats import Format
+from lowvram_init.quant.kernels.base import Kernel
 from lowvram_init.quant.linear import TorchLinears
 
 
 class Role(enum.Enum):
+    """When a component runs: a DiT in every step, an encoder once before them, a VAE once after."""
+
     DIT = "dit"
     ENCODER = "encoder"
     VAE = "vae"
     OTHER = "other"
 
 
-def as_rows(shape: Sequence[int]) -> tuple[int, int]:
-    """Every tensor is read as a matrix: its first dimension by all the others."""
-    return (shape[0], math.prod(shape[1:])) if shape else (1, 1)
+class Box(NamedTuple):
+    """A rectangle of a tensor that is seen as a matrix."""
+
+    row: int
+    column: int
+    rows: int
+    columns: int
+
+    @property
+    def area(self) -> int:
+        return self.rows * self.columns
 
 
 @dataclass(frozen=True, eq=False)
 class WeightSlice:
-    """A rectangle of a source that goes to a rectangle of a weight. A tensor as source is already in memory."""
+    """A rectangle of a source that goes to `box` of a weight. A tensor as source is already in memory."""
 
     source: StoredTensor | Tensor
-    rows: int
-    columns: int
-    row_length: int  # of the source: more than `columns` where tensor parallelism slices them
+    box: Box
     source_row: int = 0
     source_column: int = 0
-    target_row: int = 0
-    target_column: int = 0
 
     @classmethod
     def whole(cls, source: StoredTensor | Tensor) -> WeightSlice:
-        rows, columns = as_rows(source.shape)
-        return cls(source, rows, columns, columns)
+        return cls(source, Box(0, 0, *as_rows(source.shape)))
+
+    @property
+    def row_length(self) -> int:
+        """Of the source: more than the box's columns where tensor parallelism slices them."""
+        return as_rows(self.source.shape)[1]
+
+    @property
+    def has_whole_rows(self) -> bool:
+        return self.box.columns == self.row_length
 
     @property
     def read_bytes(self) -> int:
-        return self.rows * self.row_length * self.source.dtype.itemsize
+        return self.source.nbytes * self.box.rows // max(1, as_rows(self.source.shape)[0])
+
+    def by_runs(self) -> Iterator[WeightSlice]:
+        """The same, with one slice for each run of a source that was joined from several."""
+        if isinstance(self.source, Tensor):
+            yield self
+            return
+        row = self.box.row
+        for run in self.source.runs_in(self.source_row, self.box.rows):
+            yield WeightSlice(run.tensor, self.box._replace(row=row, rows=run.size), run.start, self.source_column)
+            row += run.size
 
 
-@dataclass(eq=False)
+class Delta(NamedTuple):
+    """A LoRA's change to one weight, which is added before quantizing."""
+
+    compute: Callable[[], Tensor]
+    fingerprint: str | None  # None where nothing identifies it, so that it cannot be cached
+
+
+@dataclass(frozen=True, eq=False)
 class Weight:
     """A parameter or buffer. With no slices, `tensor` already has its values."""
 
     name: str
     tensor: Tensor
-    owners: dict[str, nn.Module]  # by path; several where the weight is tied
-    slices: list[WeightSlice]
-    scheme: Scheme | None = None
-    delta: Callable[[], Tensor] | None = None  # a LoRA's change, added before quantizing
+    owners: Mapping[str, nn.Module]  # by path; several where the weight is tied
+    slices: Sequence[WeightSlice]
+    format: Format | None = None
+    deltas: tuple[Delta, ...] = ()
+    # As it was built. A quantized weight's tensor has others once it is loaded.
+    like: Tensor = field(default=None)  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.like is None:
+            object.__setattr__(self, "like", self.tensor.new_empty(self.tensor.shape, device="meta"))
 
     @property
     def layer(self) -> nn.Module:
         return next(iter(self.owners.values()))
+
+    @property
+    def path(self) -> str:
+        return next(iter(self.owners))
 
     @property
     def is_parameter(self) -> bool:
@@ -74,7 +116,11 @@ class Weight:
 
     @property
     def sources(self) -> list[StoredTensor]:
-        return [weight_slice.source for weight_slice in self.slices if isinstance(weight_slice.source, StoredTensor)]
+        return [part.source for part in self.slices if isinstance(part.source, StoredTensor)]
+
+    @property
+    def is_stored_quantized(self) -> bool:
+        return any(source.format for source in self.sources)
 
     @property
     def checkpoint_names(self) -> list[str]:
@@ -83,45 +129,90 @@ class Weight:
     @property
     def padded(self) -> bool:
         """Whether the slices leave a part to be zeros, as at the end of a vocabulary."""
-        return sum(weight_slice.rows * weight_slice.columns for weight_slice in self.slices) < self.tensor.numel()
+        return sum(part.box.area for part in self.slices) < self.like.numel()
+
+    @property
+    def is_filled_by_rows(self) -> bool:
+        """Formats work on rows, so each must come from one row of one stored matrix."""
+        whole = all(part.box.columns == self.like.shape[-1] for part in self.slices)
+        return whole and all(len(source.shape) == 2 for source in self.sources)
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        """The parameters of its layer that hold it in its format."""
+        return tuple(spec.name for spec in self.format.tensors(*self.like.shape)) if self.format else ()
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
+class Traits:
+    """What an integration knows of a component, and its structure does not show."""
+
+    quantizable: bool = True
+    sensitive: frozenset[nn.Module] = frozenset()  # layers to keep unquantized, unless the user includes them
+    vocabularies: frozenset[nn.Module] = frozenset()  # embeddings that are only ever called
+    head: str | None = None  # a layer whose output pipelines seldom read
+    caches_prefix: bool = False  # a DiT keeps the keys and values of the prompt and the references
+    decoder_pixel: int = 0  # the bytes of one pixel in a VAE decoder's last feature map
+    tiling: Mapping[str, object] = field(default_factory=dict)  # the attributes that make a VAE decode in tiles
+
+
+@dataclass(frozen=True, eq=False)
 class Component:
+    """One of a pipeline's models."""
+
     name: str
     role: Role
     module: nn.Module
-    weights: list[Weight]
-    sensitive: set[nn.Module] = field(default_factory=set)  # layers that the model's author keeps unquantized
+    weights: Sequence[Weight]
+    traits: Traits = field(default_factory=Traits)
+    deferred_head: StoredTensor | None = None  # the weight of `traits.head`, where it stays in its file
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Model:
+    """All that is to be loaded. Each step of planning gives a new one, over the same modules."""
+
     repository: Repository
-    components: list[Component]
-    checkpoints: dict[Path, Checkpoint]  # by folder
+    components: Sequence[Component]
+    checkpoints: Mapping[Path, Checkpoint]  # by the component's folder, wherever its weights come from
     is_pipeline: bool = True
     linears: TorchLinears = field(default_factory=TorchLinears)
     kernels: Sequence[Kernel] = ()  # the integration's, besides PyTorch's
-    notes: list[str] = field(default_factory=list)
+    fusions: Sequence[Sequence[str]] = ()  # layers that some framework fuses, and an export so keeps together
+    notes: tuple[str, ...] = ()
 
     def weights(self) -> Iterator[Weight]:
         return (weight for component in self.components for weight in component.weights)
 
+    def with_weights(self, change: Callable[[Weight], Weight]) -> Model:
+        components = [dataclasses.replace(c, weights=[change(w) for w in c.weights]) for c in self.components]
+        return dataclasses.replace(self, components=components)
+
+    def with_notes(self, *notes: str) -> Model:
+        return dataclasses.replace(self, notes=(*self.notes, *notes))
+
+    def linear_weights(self, component: Component) -> Iterator[Weight]:
+        for weight in component.weights:
+            if (
+                len(weight.owners) == 1
+                and self.linears.is_linear(weight.layer)
+                and weight.layer.weight is weight.tensor
+            ):
+                yield weight
+
 
 def collect_weights(module: nn.Module, slices: Mapping[Tensor, list[WeightSlice]], taken: set[Tensor]) -> list[Weight]:
     """The parameters and buffers under `module`, each once, less those that another component has `taken`."""
-    weights: dict[Tensor, Weight] = {}
+    names: dict[Tensor, str] = {}
+    owners: dict[Tensor, dict[str, nn.Module]] = {}
     for path, owner in module.named_modules(remove_duplicate=False):
         for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
-            if tensor is None or tensor in taken:
-                continue
-            if tensor not in weights:
-                ordered = sorted(
-                    slices.get(tensor, ()),
-                    key=lambda weight_slice: (weight_slice.target_row, weight_slice.target_column),
-                )
-                weights[tensor] = Weight(f"{path}.{name}".lstrip("."), tensor, {}, ordered)
-            weights[tensor].owners[path] = owner
-    taken.update(weights)
-    return list(weights.values())
+            if tensor is not None and tensor not in taken:
+                names.setdefault(tensor, f"{path}.{name}".lstrip("."))
+                owners.setdefault(tensor, {})[path] = owner
+    taken.update(names)
+    weights = []
+    for tensor, name in names.items():
+        own = [run for part in slices.get(tensor, ()) for run in part.by_runs()]
+        weights.append(Weight(name, tensor, owners[tensor], sorted(own, key=lambda part: part.box)))
+    return weights

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -19,6 +20,7 @@ from lowvram_init.system.patching import patched
 
 _CASTS = {"to", "cuda", "cpu", "float", "half", "bfloat16", "contiguous", "detach", "__get__"}
 _SHAPE_ONLY = {"__set__", "requires_grad_", "empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros"}
+_ABOUT_META = re.compile(r"\bmeta\b|set_data", re.IGNORECASE)
 _building = threading.RLock()  # the patches are process-wide
 
 
@@ -28,6 +30,15 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
     twin = Tensor._make_subclass(type(tensor), data.detach(), grad)
     vars(twin).update(vars(tensor))
     torch.utils.swap_tensors(tensor, twin)
+
+
+def is_in_place(operator: str) -> bool:
+    return operator.endswith("_") and not operator.endswith("__")
+
+
+def needs_real_tensors(error: BaseException) -> bool:
+    """Whether PyTorch raised it because a tensor was on the meta device. Only the text tells."""
+    return _ABOUT_META.search(str(error)) is not None
 
 
 class Skeleton(TorchFunctionMode):
@@ -93,24 +104,39 @@ class Skeleton(TorchFunctionMode):
         if self.is_paused or not isinstance(first, Tensor | list | tuple):
             return func(*args, **kwargs)
         if isinstance(first, Tensor) and (first.is_meta or isinstance(first, nn.Parameter)):
-            if name in ("cuda", "cpu"):
-                return first
-            # `Module.to` keeps a parameter's identity, and so its ties, only where `.data` can be assigned.
-            if name == "_has_compatible_shallow_copy_type":
-                return True
-            if name == "__set__" and first.is_meta and func == Tensor.data.__set__:  # type: ignore[attr-defined]
-                return self._assign(first, args[1])
-            if name == "to":
-                args, kwargs = (first,), _without_move(args[1:], kwargs)
-            elif name == "empty_like" and first.is_meta:
-                # This is how a model that built itself on meta allocates its parameters, before it registers them.
-                kwargs["device"] = "cpu"
-            elif name.endswith("_") and not name.endswith("__") and name not in _SHAPE_ONLY and first.is_meta:
-                if _tags(first).get("routed"):
-                    self._note(self.needed, first)
-                elif name == "copy_":
-                    self._note(self.written, first)
-                return first  # an initialiser: nothing to do, and meta kernels are slow to import
+            return self._on_parameter(func, name, first, args, kwargs)
+        return self._watched(func, name, args, kwargs)
+
+    def _on_parameter(
+        self, func: Callable[..., Any], name: str, parameter: Tensor, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        if name in ("cuda", "cpu"):
+            return parameter
+        if name == "to":
+            return self._watched(func, name, (parameter,), _without_move(args[1:], kwargs))
+        # `Module.to` keeps a parameter's identity, and so its ties, only where `.data` can be assigned.
+        if name == "_has_compatible_shallow_copy_type":
+            return True
+        if not parameter.is_meta:
+            return self._watched(func, name, args, kwargs)
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            return self._assign(parameter, args[1])
+        if name == "empty_like":  # how a model that built itself on meta allocates parameters, to register them
+            return func(*args, **kwargs | {"device": "cpu"})
+        if is_in_place(name) and name not in _SHAPE_ONLY:
+            return self._skip_write(name, parameter)
+        return self._watched(func, name, args, kwargs)
+
+    def _skip_write(self, name: str, parameter: Tensor) -> Tensor:
+        """Most are initialisers: there is nothing to do, and meta kernels are slow to import."""
+        if _tags(parameter).get("routed"):
+            self._note(self.needed, parameter)
+        elif name == "copy_":
+            self._note(self.written, parameter)
+        return parameter
+
+    def _watched(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run it, and note the stored parameters whose values went into the result."""
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and result.is_meta and name in _CASTS:
             _tags(result).update(_tags(args[0]))

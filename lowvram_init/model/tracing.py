@@ -11,17 +11,19 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lowvram_init.checkpoint.header import StoredTensor
+from lowvram_init.checkpoint.stored import StoredTensor, as_rows
 from lowvram_init.errors import LowVramError, first_line
-from lowvram_init.model.model import WeightSlice, as_rows
+from lowvram_init.model.model import Box, WeightSlice
+from lowvram_init.model.skeleton import needs_real_tensors
 
-Box = tuple[int, int, int, int]  # first row, first column, rows, columns
 LoadWeights = Callable[[Iterable[tuple[str, Tensor]]], Iterable[str] | None]
 aten = torch.ops.aten
 
 
 @dataclass
 class Routes:
+    """What a traced `load_weights` did."""
+
     slices: dict[Tensor, dict[Box, WeightSlice]] = field(default_factory=dict)
     written: dict[Tensor, dict[Box, None]] = field(default_factory=dict)  # slices, padding and real writes
     reported: set[str] | None = None  # the names that `load_weights` says it loaded
@@ -41,9 +43,9 @@ def _box(view: Tensor, shape: Sequence[int]) -> Box | None:
     length = as_rows(shape)[1]
     row, column = divmod(int(view.storage_offset()), length)
     if view.is_contiguous() and not column and not view.numel() % length:
-        return row, 0, view.numel() // length, length
+        return Box(row, 0, view.numel() // length, length)
     if view.dim() > 1 and view.stride(0) == length and view[0].is_contiguous():
-        return row, column, view.shape[0], view[0].numel()
+        return Box(row, column, view.shape[0], view[0].numel())
     return None
 
 
@@ -64,7 +66,7 @@ class _Recorder(TorchDispatchMode):
         if func is aten._to_copy.default and _key(args[0]) in self.sources and _keeps_values(args[0], kwargs):
             name, stored, _ = self.sources[_key(args[0])]
             twin = torch.empty_like(args[0], dtype=kwargs.get("dtype"))
-            if twin.numel() * stored.dtype.itemsize == stored.nbytes:
+            if twin.numel() == stored.numel:
                 self.sources[_key(twin)] = (name, stored, twin)
                 return twin
         for leaf in tree_leaves((args, kwargs)):
@@ -87,30 +89,29 @@ class _Recorder(TorchDispatchMode):
         if not view.numel():
             return True
         entire = view.shape == target.shape and view.stride() == target.stride()
-        box = (0, 0, *as_rows(target.shape)) if entire else _box(view, target.shape)
+        box = Box(0, 0, *as_rows(target.shape)) if entire else _box(view, target.shape)
         if box is None:
             return False
         self.routes.written.setdefault(target, {})[box] = None
         if zeroing or not (target.is_meta or args[1].is_meta):
             return target.is_meta
-        if (weight_slice := self._slice(args[1].expand(view.shape), box)) is not None:
-            self.routes.slices.setdefault(target, {})[box] = weight_slice
+        if (found := self._slice(args[1].expand(view.shape), box)) is not None:
+            self.routes.slices.setdefault(target, {})[box] = found
         else:
             self.needs_values(args[1])
         return True
 
     def _slice(self, values: Tensor, box: Box) -> WeightSlice | None:
-        row, column, rows, columns = box
         if not values.is_meta:
-            return WeightSlice(values.cpu().contiguous(), rows, columns, columns, 0, 0, row, column)
+            return WeightSlice(values.cpu().reshape(box.rows, box.columns), box)
         if _key(values) not in self.sources:
             return None
         stored = self.sources[_key(values)][1]
         found = _box(values, stored.shape)
-        if found and found[2:] == (rows, columns):
-            return WeightSlice(stored, rows, columns, as_rows(stored.shape)[1], found[0], found[1], row, column)
-        if values.is_contiguous() and values.numel() * stored.dtype.itemsize == stored.nbytes:  # only reshaped
-            return WeightSlice(stored, rows, columns, columns, 0, 0, row, column)
+        if found and (found.rows, found.columns) == (box.rows, box.columns):
+            return WeightSlice(stored, box, found.row, found.column)
+        if values.is_contiguous() and values.numel() == stored.numel:  # only reshaped
+            return WeightSlice(stored.viewed((box.rows, box.columns)), box)
         return None
 
 
@@ -138,7 +139,7 @@ def trace_load_weights(
             if name in whole:
                 yield name, read(stored)
                 continue
-            dtype = torch.get_default_dtype() if stored.format else stored.dtype
+            dtype = torch.get_default_dtype() if stored.is_quantized else stored.dtype
             stand_in = torch.empty(stored.shape, dtype=dtype, device="meta")
             recorder.sources[_key(stand_in)] = (name, stored, stand_in)
             yield name, stand_in
@@ -154,7 +155,7 @@ def trace_load_weights(
         except LowVramError:
             raise
         except Exception as error:  # the model's own code: asserts, KeyError, ValueError and others
-            if not current or "meta" in str(error).lower() or "set_data" in str(error):
+            if not current or needs_real_tensors(error):
                 routes.failure = error
                 break
             routes.rejected[current[0]] = first_line(error)
@@ -165,10 +166,10 @@ def trace_load_weights(
     for target, boxes in routes.slices.items():
         if target in routes.real_targets or area(boxes) > target.numel():  # overlapping writes need their order
             routes.real_targets.add(target)
-            used = {id(weight_slice.source) for weight_slice in boxes.values()}
-            routes.whole_sources.update(name for name, stored in sources.items() if id(stored) in used)
+            used = {part.source.identity for part in boxes.values() if isinstance(part.source, StoredTensor)}
+            routes.whole_sources.update(name for name, stored in sources.items() if stored.identity in used)
     return routes
 
 
 def area(boxes: Iterable[Box]) -> int:
-    return sum(rows * columns for _, _, rows, columns in boxes)
+    return sum(box.area for box in boxes)

@@ -6,9 +6,9 @@ from torch import nn
 from lowvram_init.errors import UnsupportedError
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.residency import Residency
-from lowvram_init.offload.state import OffloadState
-from lowvram_init.quant.check import LayerShape, sample_input, sample_layer
-from lowvram_init.quant.kernels import Kernel
+from lowvram_init.offload.state import HeldTensor, OffloadState
+from lowvram_init.quant.check import sample_input, sample_layer
+from lowvram_init.quant.kernels.base import Kernel, LayerShape
 from lowvram_init.quant.linear import TorchLinears
 
 _BLOCKS = 4  # more than the buffers, so that each is reused
@@ -19,9 +19,12 @@ _WIDTH = 1024
 def check_streaming(kernel: Kernel, dtype: torch.dtype, device: torch.device) -> None:
     shape = LayerShape(_WIDTH, _WIDTH, True, dtype)
     layers = [_layer(kernel, shape, device, seed) for seed in range(_BLOCKS)]
-    x = sample_input(kernel.format, shape, 64, device)
+    x = sample_input(kernel, shape, 64, device)
     expected = [layer(x) for layer in layers]
-    groups = [OffloadState(f"check.{i}", [layer], list(layer.parameters()), device) for i, layer in enumerate(layers)]
+    groups = [
+        OffloadState(f"check.{i}", [layer], [*map(HeldTensor, layer.parameters())], device)
+        for i, layer in enumerate(layers)
+    ]
     for group in groups:
         group.offload()
     for group in groups[: _BLOCKS // 2]:
@@ -38,8 +41,9 @@ def check_streaming(kernel: Kernel, dtype: torch.dtype, device: torch.device) ->
 
 def _layer(kernel: Kernel, shape: LayerShape, device: torch.device, seed: int) -> nn.Module:
     layer = nn.Linear(shape.in_features, shape.out_features, device="meta")
-    tensors = sample_layer(kernel.format, shape, device, seed)
-    for name, tensor in zip(("weight", "weight_scale", "bias"), tensors, strict=True):
+    tensors, bias = sample_layer(kernel.format, shape, device, seed)
+    names = tuple(spec.name for spec in kernel.format.tensors(shape.out_features, shape.in_features))
+    for name, tensor in zip((*names, "bias"), (*tensors, bias), strict=True):
         layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
-    TorchLinears().use_kernel(layer, kernel)
+    TorchLinears().use_kernel(layer, kernel, names, shape.dtype)
     return layer

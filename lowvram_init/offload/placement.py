@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
 
-from lowvram_init.loading.fill import final_tensors
 from lowvram_init.model.groups import Kind, WeightGroup
 from lowvram_init.model.model import Role, Weight
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.residency import Residency
-from lowvram_init.offload.state import OffloadState
+from lowvram_init.offload.state import HeldTensor, OffloadState
 from lowvram_init.planning.plan import GroupSize, Place, Plan
 from lowvram_init.system import allocator
 from lowvram_init.system.log import logger
@@ -20,20 +18,15 @@ PINNABLE = 0.75  # of the host's budget: pinned pages can never be swapped or co
 
 
 def settle(
-    plan: Plan, items: Mapping[WeightGroup, GroupSize], device: torch.device, mapped: Mapping[Weight, list[Tensor]]
+    plan: Plan, items: Mapping[WeightGroup, GroupSize], device: torch.device, tensors: Mapping[Weight, list[HeldTensor]]
 ) -> Residency:
-    """`mapped` has a file's view of a weight's tensors, where leaving the card should just drop them."""
     groups: dict[GroupSize, OffloadState] = {}
+    movable = set(plan.eviction_order)
     for group, item in items.items():
-        if item in plan.eviction_order:
-            tensors: list[Tensor] = []
-            views: list[Tensor | None] = []
-            for weight in group.weights:
-                own = final_tensors(weight)
-                tensors += own
-                views += mapped.get(weight) or [None] * len(own)
+        if item in movable:
+            held = [tensor for weight in group.weights for tensor in tensors[weight]]
             name = f"{group.component.name}.{group.name}"
-            groups[item] = OffloadState(name, group.modules, tensors, device, views, group.kind is Kind.TABLE)
+            groups[item] = OffloadState(name, group.modules, held, device, group.kind is Kind.TABLE)
     _pin(plan, groups)
     roles = {item.component: item.role for item in groups}
     return Residency(

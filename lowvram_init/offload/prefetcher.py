@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowvram_init.offload.state import OffloadState
-from lowvram_init.system import allocator
+from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.offload.state import OffloadState, copy_bytes
+from lowvram_init.system import allocator, host_memory
 from lowvram_init.system import device as devices
 from lowvram_init.system.sizes import MIB
 
@@ -26,8 +27,8 @@ class Queues:
         with self._copies:
             target.copy_(source, non_blocking=True)
 
-    def stage(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(source)
+    def stage(self, target: Tensor, source: Tensor | StoredTensor, start: int) -> None:
+        copy_bytes(target, source, start)
 
     def mark_copies(self) -> Mark:
         return self._copies.record_event()
@@ -54,11 +55,13 @@ class _Slot:
 
 
 class Prefetcher:
+    """Fills one buffer while kernels read the other."""
+
     def __init__(self, device: torch.device, queues: Queues | None = None) -> None:
         self._device = device
         self._queues = queues or Queues(device)
         self._slots: list[_Slot] = []  # the one used last comes first
-        self._stages: list[_Slot] | None = None
+        self._stages: list[_Slot] = []
         self.moved: dict[str, int] = {}  # bytes, by group
 
     @property
@@ -66,14 +69,14 @@ class Prefetcher:
         return sum(len(slot.buffer) for slot in self._slots)
 
     def resize(self, size: int) -> None:
-        """Make each buffer `size` bytes long, and forget what they held."""
-        if self.nbytes == 2 * size:
+        """Make the buffers `size` bytes long together, and forget what they held."""
+        if self.nbytes == size:
             for slot in self._slots:
                 slot.group = None
             return
         self._queues.host_waits(self._queues.mark_copies())  # a prefetch may still be writing to the old ones
         self._slots = []
-        buffers = [torch.empty(size, dtype=torch.uint8, device=self._device) for _ in range(2 if size else 0)]
+        buffers = [torch.empty(size // 2, dtype=torch.uint8, device=self._device) for _ in range(2 if size else 0)]
         # New memory may have been another tensor's, whose kernels are still queued.
         self._slots = [_Slot(buffer, self._queues.mark_compute()) for buffer in buffers]
 
@@ -86,8 +89,11 @@ class Prefetcher:
         with devices.profiled(f"transfer.{group.name}"):
             self._queues.copies_wait(slot.free)
             for offset, data in group.segments:
-                send = self._queues.copy if group.pinned else self._copy_through_stages
-                send(slot.buffer[offset : offset + len(data)], data)
+                target = slot.buffer[offset : offset + data.nbytes]
+                if group.pinned and isinstance(data, Tensor):
+                    self._queues.copy(target, data)
+                else:
+                    self._copy_through_stages(target, data)
         slot.group, slot.ready = group, self._queues.mark_copies()
         self.moved[group.name] = self.moved.get(group.name, 0) + group.nbytes
 
@@ -103,19 +109,19 @@ class Prefetcher:
         if self._slots:
             self._slots[0].free = self._queues.mark_compute()
 
-    def _copy_through_stages(self, target: Tensor, source: Tensor) -> None:
-        """Only pinned memory copies in the background, so pageable and mapped bytes pass through some."""
-        if self._stages is None:
-            buffers = [allocator.pinned_bytes(STAGE_BYTES) for _ in range(2)]
-            self._stages = [_Slot(buffer, self._queues.mark_copies()) for buffer in buffers if buffer is not None]
-        if not self._stages:
-            self._queues.copy(target, source)
-            return
-        for start in range(0, len(source), STAGE_BYTES):
-            part = source[start : start + STAGE_BYTES]
+    def _copy_through_stages(self, target: Tensor, source: Tensor | StoredTensor) -> None:
+        """Only pinned memory copies in the background, so pageable bytes and a file's pass through some."""
+        self._stages = self._stages or [_Slot(_stage_buffer(), self._queues.mark_copies()) for _ in range(2)]
+        for start in range(0, len(target), STAGE_BYTES):
+            part = target[start : start + STAGE_BYTES]
             self._stages.reverse()
             stage = self._stages[0]
             self._queues.host_waits(stage.free)
-            self._queues.stage(stage.buffer[: len(part)], part)
-            self._queues.copy(target[start : start + len(part)], stage.buffer[: len(part)])
+            self._queues.stage(stage.buffer[: len(part)], source, start)
+            self._queues.copy(part, stage.buffer[: len(part)])
             stage.free = self._queues.mark_copies()
+
+
+def _stage_buffer() -> Tensor:
+    pinned = allocator.pinned_bytes(STAGE_BYTES)
+    return host_memory.empty([STAGE_BYTES], torch.uint8) if pinned is None else pinned

@@ -1,4 +1,4 @@
-"""Make room for each request, and try again when the estimate was too low."""
+"""Make room for each request, and try again when the card runs short."""
 
 import contextlib
 import dataclasses
@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import nn
 
 from lowvram_init.errors import BudgetError, first_line
 from lowvram_init.offload.residency import Residency
-from lowvram_init.planning.activations import TILE, ActivationEstimator, Request
+from lowvram_init.planning.activations import ActivationEstimator, Request
 from lowvram_init.planning.budget import Budget
+from lowvram_init.planning.savers import Saver, ladder, sentence
 from lowvram_init.system import allocator, host_memory
 from lowvram_init.system.log import logger
 from lowvram_init.system.shortage import find_shortage, is_shortage
@@ -39,75 +39,28 @@ class _Terms:
     """What one attempt at a request is given."""
 
     activation_bytes: int
-    tiled: bool
+    savers: tuple[Saver, ...]
     ceiling: int
 
 
 class RequestMemoryManager:
+    """Stands around each request of one pipeline."""
+
     def __init__(
         self,
         residency: Residency,
         estimator: ActivationEstimator,
-        vaes: Sequence[nn.Module],
-        device: torch.device,
+        savers: Sequence[Saver],
         cap: allocator.Cap,
         budget: Budget,
         held: int,
     ) -> None:
         """`held` is what the process had on the card before the load."""
-        self.residency, self._estimator, self._device, self._cap = residency, estimator, device, cap
+        self.residency, self._estimator, self._savers = residency, estimator, savers
+        self._cap, self._device = cap, cap.device
         self._budget, self._limit = budget, held + (budget.card or 0)
-        self._vaes = [vae for vae in vaes if hasattr(vae, "use_tiling")]
-        self._learned: dict[Request, tuple[int, bool]] = {}  # room and tiling, where the estimate fell short
+        self._learned: dict[Request, _Terms] = {}  # where the estimate fell short
         self._in_progress: tuple[Request, _Terms] | None = None
-
-    def _ceilings(self) -> _Ceilings:
-        reach = allocator.reach(self._device)
-        utmost = min(self._limit + self._budget.spare, reach)
-        return _Ceilings(min(self._limit, reach - self._budget.reserve), min(self._limit, reach), utmost)
-
-    def _free(self, ceiling: int) -> int:
-        return ceiling - allocator.reserved(self._device)
-
-    def _first_terms(self, request: Request, margin: float = 1) -> _Terms:
-        allocator.release_cache(self._device)
-        ceilings = self._ceilings()
-        floor = allocator.reserved(self._device) - self.residency.can_free()
-        if self._estimator.least_activation_bytes(request) > ceilings.utmost - floor:
-            raise self._too_large(request, ceilings.utmost - floor)
-        tiled = any(vae.use_tiling for vae in self._vaes)
-        activation_bytes, in_tiles = (
-            self._estimator.activation_bytes(request, tiled),
-            self._estimator.activation_bytes(request, True),
-        )
-        if request in self._learned:
-            activation_bytes, tiled = self._learned[request]
-        elif (
-            activation_bytes > ceilings.planned - allocator.allocated(self._device) + self.residency.can_free()
-            and in_tiles < activation_bytes
-        ):
-            activation_bytes, tiled = in_tiles, True
-        activation_bytes = int(activation_bytes * margin)
-        return _Terms(
-            activation_bytes, tiled, next((c for c in ceilings if floor + activation_bytes <= c), ceilings.utmost)
-        )
-
-    def _make_room(self, terms: _Terms) -> None:
-        self._cap.set(self._ceilings().utmost)  # evicting may need larger buffers
-        # More than once, since a page that a block shares with its neighbour stays reserved.
-        while self.residency.evict(terms.activation_bytes - self._free(terms.ceiling)):
-            allocator.release_cache(self._device)
-        self.residency.resume()
-        self._cap.set(terms.ceiling)
-
-    @contextlib.contextmanager
-    def prepared(self, request: Request, margin: float) -> Iterator[None]:
-        """Make room by estimate alone, for work that cannot be tried twice. The caller calls `finish`."""
-        if self._in_progress is None or self._in_progress[0] != request:  # not again for each step
-            self._in_progress = (request, self._first_terms(request, margin))
-            self._make_room(self._in_progress[1])
-        with self._tiling(request, self._in_progress[1].tiled):
-            yield
 
     def serve(self, request: Request, attempt: Callable[[], T], rewind: Callable[[], None]) -> T:
         """`rewind` undoes what a failed attempt did to the random generators, so that the image stays the same."""
@@ -141,51 +94,14 @@ class RequestMemoryManager:
             if moved := self._moved() - moved_before:
                 logger.info("Streamed for %s: %s", request, "; ".join(f"{c} {mib(size)}" for c, size in moved.items()))
 
-    def _try(self, request: Request, terms: _Terms, attempt: Callable[[], T]) -> T:
-        self._make_room(terms)
-        free, refusals = self._free(terms.ceiling), allocator.refusals(self._device)
-        with self._tiling(request, terms.tiled):
-            result = attempt()
-        if allocator.refusals(self._device) > refusals:
-            # No second try: cuDNN remembers the engine that it fell back to, for this shape.
-            logger.warning(
-                "In %s, a library was refused memory and went on without it. For cuDNN that means a slower "
-                "convolution, with other rounding, until a restart. To avoid it, plan for a larger size.", request,
-            )  # fmt: skip
-            self._learn(request, free + min(self._step(free), self.residency.can_free()), terms.tiled)
-        return result
-
-    def _step(self, free: int) -> int:
-        return max(free // 2, self._limit // 16)
-
-    def _with_more_room(self, request: Request, terms: _Terms) -> _Terms:
-        """What keeps the pixels and the reserve comes first."""
-        ceilings, free = self._ceilings(), self._free(terms.ceiling)
-        if self.residency.can_free():
-            terms = dataclasses.replace(terms, activation_bytes=free + min(self._step(free), self.residency.can_free()))
-        elif terms.ceiling < ceilings.planned:
-            terms = _Terms(self._free(ceilings.planned), terms.tiled, ceilings.planned)
-        elif self._vaes and not terms.tiled:
-            terms = dataclasses.replace(terms, tiled=True)
-        elif terms.ceiling < ceilings.utmost:
-            terms = _Terms(self._free(ceilings.utmost), terms.tiled, ceilings.utmost)
-        else:
-            self._learned.pop(request, None)
-            raise self._too_large(request, free)
-        self._learn(request, terms.activation_bytes, terms.tiled)
-        return terms
-
-    def _with_more_outside(self, terms: _Terms) -> _Terms:
-        """A kernel's code or a library's handle found no memory, so the allocator must leave more, and not take it."""
-        free = self._free(terms.ceiling)
-        activation_bytes = min(terms.activation_bytes, free)
-        unneeded = free - activation_bytes + self.residency.can_free()
-        return _Terms(activation_bytes, terms.tiled, terms.ceiling - min(_OUTSIDE_STEP, unneeded))
-
-    def _learn(self, request: Request, activation_bytes: int, tiled: bool) -> None:
-        if len(self._learned) >= _REMEMBERED:
-            self._learned.clear()
-        self._learned[request] = (activation_bytes, tiled)
+    @contextlib.contextmanager
+    def prepared(self, request: Request, margin: float) -> Iterator[None]:
+        """Make room by estimate alone, for work that cannot be tried twice. The caller calls `finish`."""
+        if self._in_progress is None or self._in_progress[0] != request:  # not again for each step
+            self._in_progress = (request, self._first_terms(request, margin))
+            self._make_room(request, self._in_progress[1])
+        with _applied(self._in_progress[1].savers, request):
+            yield
 
     def finish(self) -> None:
         """Restore the planned placement, and give back what the request left in the caches."""
@@ -193,11 +109,98 @@ class RequestMemoryManager:
         allocator.release_cache(self._device)  # first, or returning weights would split its large segments
         ceilings = self._ceilings()
         self._cap.set(ceilings.utmost)
-        if self.residency.evicted_bytes <= self._free(ceilings.roomy) + self.residency.prefetcher.nbytes:
-            self.residency.restore()
-        self._cap.set(self._limit)
+        try:
+            if self.residency.evicted_bytes <= self._free(ceilings.roomy) + self.residency.prefetcher.nbytes:
+                self.residency.restore()
+        finally:
+            self._cap.set(self._limit)
+            allocator.release_cache(self._device)
+            host_memory.trim()
+
+    def _ceilings(self) -> _Ceilings:
+        reach = allocator.reach(self._device)
+        utmost = min(self._limit + self._budget.spare, reach)
+        return _Ceilings(min(self._limit, reach - self._budget.reserve), min(self._limit, reach), utmost)
+
+    def _free(self, ceiling: int) -> int:
+        return ceiling - allocator.reserved(self._device)
+
+    def _ladder(self, request: Request) -> list[tuple[Saver, ...]]:
+        return ladder(self._savers, request, self.residency.host_spare)
+
+    def _first_terms(self, request: Request, margin: float = 1) -> _Terms:
         allocator.release_cache(self._device)
-        host_memory.trim()
+        ceilings, evictable = self._ceilings(), self.residency.can_free()
+        floor = allocator.reserved(self._device) - evictable
+        if self._estimator.least_activation_bytes(request, self._ladder(request)[-1]) > ceilings.utmost - floor:
+            raise self._too_large(request, ceilings.utmost - floor)
+        if known := self._learned.get(request):
+            savers, need = known.savers, known.activation_bytes
+        else:
+            # By allocated memory, as in the plan, so that fragments never decide whether pixels change.
+            most = ceilings.planned - allocator.allocated(self._device) + evictable
+            savers, need = self._estimator.first_within(most, request, self._ladder(request))
+        need = int(need * margin)
+        return _Terms(need, savers, next((ceiling for ceiling in ceilings if floor + need <= ceiling), ceilings.utmost))
+
+    def _make_room(self, request: Request, terms: _Terms) -> None:
+        self._cap.set(self._ceilings().utmost)  # evicting may need larger buffers
+        # More than once, since a page that a block shares with its neighbour stays reserved.
+        while (short := terms.activation_bytes - self._free(terms.ceiling)) > 0 and self.residency.can_free():
+            self.residency.evict(min(short, self.residency.can_free()))
+            allocator.release_cache(self._device)
+        self.residency.resume()
+        self._cap.set(terms.ceiling)
+        for saver in terms.savers:
+            if not saver.always_on:
+                logger.info("To fit the card: %s", sentence(saver, request))
+
+    def _try(self, request: Request, terms: _Terms, attempt: Callable[[], T]) -> T:
+        self._make_room(request, terms)
+        free, refusals = self._free(terms.ceiling), allocator.refusals(self._device)
+        with _applied(terms.savers, request):
+            result = attempt()
+        if allocator.refusals(self._device) > refusals:
+            # No second try: cuDNN remembers the engine that it fell back to, for this shape.
+            logger.warning(
+                "In %s, a library was refused memory and went on without it. For cuDNN that means a slower "
+                "convolution, with other rounding, until a restart. To avoid it, plan for a larger size.", request,
+            )  # fmt: skip
+            self._learn(request, dataclasses.replace(terms, activation_bytes=self._after_evicting_more(free)))
+        return result
+
+    def _after_evicting_more(self, free: int) -> int:
+        return free + min(max(free // 2, self._limit // 16), self.residency.can_free())
+
+    def _with_more_room(self, request: Request, terms: _Terms) -> _Terms:
+        """What keeps the pixels and the reserve comes first."""
+        ceilings, free = self._ceilings(), self._free(terms.ceiling)
+        more_savers = [savers for savers in self._ladder(request) if len(savers) > len(terms.savers)]
+        if self.residency.can_free():
+            terms = dataclasses.replace(terms, activation_bytes=self._after_evicting_more(free))
+        elif terms.ceiling < ceilings.planned:
+            terms = _Terms(self._free(ceilings.planned), terms.savers, ceilings.planned)
+        elif more_savers:
+            terms = dataclasses.replace(terms, savers=more_savers[0])
+        elif terms.ceiling < ceilings.utmost:
+            terms = _Terms(self._free(ceilings.utmost), terms.savers, ceilings.utmost)
+        else:
+            self._learned.pop(request, None)
+            raise self._too_large(request, free)
+        self._learn(request, terms)
+        return terms
+
+    def _with_more_outside(self, terms: _Terms) -> _Terms:
+        """A kernel's code or a library's handle found no memory, so the allocator must leave more, and not take it."""
+        free = self._free(terms.ceiling)
+        need = min(terms.activation_bytes, free)
+        unneeded = free - need + self.residency.can_free()
+        return _Terms(need, terms.savers, terms.ceiling - min(_OUTSIDE_STEP, unneeded))
+
+    def _learn(self, request: Request, terms: _Terms) -> None:
+        if len(self._learned) >= _REMEMBERED:
+            self._learned.clear()
+        self._learned[request] = terms
 
     def _moved(self) -> Counter[str]:
         """The bytes that have been streamed to the card, by component."""
@@ -206,23 +209,8 @@ class RequestMemoryManager:
             totals[name.partition(".")[0]] += size
         return totals
 
-    @contextlib.contextmanager
-    def _tiling(self, request: Request, tiled: bool) -> Iterator[None]:
-        changes = []
-        for vae in self._vaes:
-            if tiled and not vae.use_tiling:
-                logger.info("Decoding %s in tiles to fit the card, which changes pixels slightly.", request)
-                changes += [(vae, name, getattr(vae, name), value) for name, value in _tile_settings(vae).items()]
-        for vae, name, _, value in changes:
-            setattr(vae, name, value)
-        try:
-            yield
-        finally:
-            for vae, name, before, _ in changes:
-                setattr(vae, name, before)
-
     def _too_large(self, request: Request, most: int) -> BudgetError:
-        estimate = max(self._estimator.activation_bytes(request, True), most)
+        estimate = max(self._estimator.activation_bytes(request, self._ladder(request)[-1]), most)
         limit = self._limit + self._budget.spare
         return BudgetError(
             f"A request for {request} does not fit: it needs more than the {mib(most)} that are left of the card's "
@@ -231,17 +219,18 @@ class RequestMemoryManager:
         )
 
 
+@contextlib.contextmanager
+def _applied(savers: Sequence[Saver], request: Request) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for saver in savers:
+            stack.enter_context(saver.applied(request))
+        yield
+
+
 def _outside_the_allocator(error: BaseException) -> str | None:
     """The shortage in words, unless it is the allocator's own."""
     cause = find_shortage(error)
     return None if cause is None or isinstance(cause, torch.OutOfMemoryError) else first_line(cause)
-
-
-def _tile_settings(vae: nn.Module) -> dict[str, object]:
-    side, latent = getattr(vae, "tile_sample_min_size", None), getattr(vae, "tile_latent_min_size", None)
-    if isinstance(side, int) and isinstance(latent, int) and side > TILE:  # FLUX's default tile is a whole image
-        return {"use_tiling": True, "tile_sample_min_size": TILE, "tile_latent_min_size": latent * TILE // side}
-    return {"use_tiling": True}
 
 
 def rewinder(generators: object) -> Callable[[], None]:

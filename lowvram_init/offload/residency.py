@@ -1,7 +1,8 @@
 """Which groups are on the card, and the hooks that fetch the others."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +11,14 @@ from torch.utils.hooks import RemovableHandle
 
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.state import OffloadState
+from lowvram_init.planning.plan import transit_bytes
 from lowvram_init.system import device as devices
 from lowvram_init.system.shortage import suppress_shortage
 
 
 class Residency:
+    """Evicts and restores groups, and streams those that are offloaded."""
+
     def __init__(
         self,
         sequences: Sequence[Sequence[OffloadState]],
@@ -25,39 +29,48 @@ class Residency:
     ) -> None:
         """Each of `sequences` is one component's groups in running order; `looping` ones run again at once.
 
-        `eviction_order` has them all, first to leave first. Those that leave may take `host_spare` bytes of the host.
+        `eviction_order` has them all. Those that are evicted may take `host_spare` bytes of the host.
         """
         self.prefetcher = prefetcher
         self.groups = eviction_order
         self._sequences = list(zip(sequences, looping or [False] * len(sequences), strict=True))
         self._host_spare = host_spare
-        self._evicted: list[OffloadState] = []  # planned for the card, and away for now
+        self._evicted: list[OffloadState] = []  # planned for the card, and offloaded for now
         self._hooks: dict[OffloadState, list[RemovableHandle]] = {}
         self._next: dict[OffloadState, OffloadState] = {}
         self._rewire()
 
-    def can_free(self) -> int:
-        """The most that `evict` could still free."""
-        return max(self._gain(count) for count in range(len(self._candidates()) + 1))
-
-    def evict(self, size: int) -> bool:
-        """Free `size` bytes of the card, or as many as possible. Says whether anything moved."""
-        if size <= 0:
-            return False
-        goal, candidates = min(size, self.can_free()), self._candidates()
-        leaving = candidates[: next(count for count in range(len(candidates) + 1) if self._gain(count) >= goal)]
-        with torch.inference_mode(False), devices.profiled("evict"):
-            try:
-                for group in leaving:
-                    group.offload()
-                    self._evicted.append(group)
-            finally:
-                self._rewire()
-        return bool(leaving)
+    @property
+    def host_spare(self) -> int:
+        return self._host_spare - sum(group.host_cost for group in self._evicted)
 
     @property
     def evicted_bytes(self) -> int:
         return sum(group.nbytes for group in self._evicted)
+
+    def can_free(self) -> int:
+        """The most that `evict` could still free."""
+        return max([0, *(gain for _, gain in self._gains())])
+
+    def evict(self, size: int) -> bool:
+        """Free `size` bytes of the card, or as many as possible. Says whether anything moved.
+
+        A size beyond reach evicts all that the host has room for, even where the buffers then cost what that gains.
+        """
+        if size <= 0:
+            return False
+        gains = list(self._gains())
+        count = next((count for count, (_, gain) in enumerate(gains, 1) if gain >= size), len(gains))
+        if not count:
+            return False
+        with torch.inference_mode(False), devices.profiled("evict"):
+            try:
+                for group, _ in gains[:count]:
+                    group.offload()
+                    self._evicted.append(group)
+            finally:
+                self._rewire()
+        return True
 
     def restore(self) -> None:
         """Restore the planned placement, as far as the card allows."""
@@ -66,30 +79,29 @@ class Residency:
         with torch.inference_mode(False), devices.profiled("restore"):
             self.suspend()  # the last blocks need the buffers' memory
             returned = []
-            with suppress_shortage():  # another program may have taken some
-                while self._evicted:
-                    self._evicted[-1].restore()
-                    returned.append(self._evicted.pop())
-            while returned:
-                with suppress_shortage():
-                    self.resume()
-                    break
-                returned[-1].offload()  # those that stay offloaded need the buffers again
-                self._evicted.append(returned.pop())
-            self._rewire()
+            try:
+                with suppress_shortage():  # another program may have taken some
+                    while self._evicted:
+                        self._evicted[-1].restore()
+                        returned.append(self._evicted.pop())
+                while returned:
+                    with suppress_shortage():
+                        self.resume()
+                        break
+                    returned[-1].offload()  # those that stay offloaded need the buffers again
+                    self._evicted.append(returned.pop())
+            finally:
+                self._rewire()
 
-    def _candidates(self) -> list[OffloadState]:
-        spare, found = self._host_spare - sum(group.host_cost for group in self._evicted), []
+    def _gains(self) -> Iterator[tuple[OffloadState, int]]:
+        """The groups that could be evicted, each with what is freed once it and those before it are."""
+        spare, buffers = self.host_spare, self.prefetcher.nbytes
+        freed = largest = 0
         for group in self.groups:
             if not group.offloaded and group.host_cost <= spare:
-                spare -= group.host_cost
-                found.append(group)
-        return found
-
-    def _gain(self, count: int) -> int:
-        leaving = self._candidates()[:count]
-        growth = max(0, 2 * _buffer_size(leaving) - self.prefetcher.nbytes)
-        return sum(group.nbytes for group in leaving) - growth
+                spare, freed = spare - group.host_cost, freed + group.nbytes
+                largest = largest if group.is_table else max(largest, group.nbytes)
+                yield group, freed - max(0, transit_bytes([largest]) - buffers)
 
     def _rewire(self) -> None:
         """Hooks exist only on what is offloaded."""
@@ -102,14 +114,14 @@ class Residency:
         self._next = {}
         for sequence, looping in self._sequences:
             streamed = [group for group in sequence if group.offloaded and not group.is_table]
-            self._next.update(zip(streamed, streamed[1:] + (streamed[:1] if looping else []), strict=False))
+            self._next.update(itertools.pairwise(streamed + streamed[:1] if looping else streamed))
         self.resume()
 
     def suspend(self) -> None:
         self.prefetcher.resize(0)
 
     def resume(self) -> None:
-        self.prefetcher.resize(_buffer_size([group for group in self.groups if group.offloaded]))
+        self.prefetcher.resize(transit_bytes(g.nbytes for g in self.groups if g.offloaded and not g.is_table))
 
     def _hook(self, group: OffloadState, module: nn.Module) -> list[RemovableHandle]:
         # Module hooks run outside `forward`, which is what regional compilation compiles.
@@ -135,17 +147,13 @@ class Residency:
                 self.prefetcher.prefetch(self._next[group])
 
 
-def _buffer_size(groups: Sequence[OffloadState]) -> int:
-    return max((group.nbytes for group in groups if not group.is_table), default=0)
-
-
-def _outside_graphs(hook: Any, group: OffloadState) -> Any:
+def _outside_graphs(hook: Callable[..., Any], group: OffloadState) -> Any:
     return torch.compiler.disable(lambda *args: hook(group, *args))
 
 
 def _look_up_on_host(group: OffloadState, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     with torch.inference_mode(False):
-        group.tensors[0].data = group.host_tensors()[0]
+        group.bind_on_host()
     return tuple(ids.cpu() for ids in args)
 
 
@@ -156,7 +164,7 @@ def _return_to_card(group: OffloadState, module: nn.Module, args: Any, output: T
 
 def _fill_state_dict(group: OffloadState, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Or saving a streamed model would write empty tensors."""
-    values = dict(zip(group.tensors, group.host_tensors(), strict=True))
+    indexes = {tensor: index for index, tensor in enumerate(group.tensors)}
     for name, parameter in module.named_parameters():
-        if parameter in values:
-            state[prefix + name] = values[parameter]
+        if parameter in indexes:
+            state[prefix + name] = group.host_tensor(indexes[parameter], mapped=True)

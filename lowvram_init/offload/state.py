@@ -6,14 +6,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lowvram_init.checkpoint.files import memory_of
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.system import allocator, host_memory
 
 _ALIGNMENT = 256  # what matmul libraries ask of a weight's address
 
 
+class HeldTensor(NamedTuple):
+    """A loaded tensor, and the range of a file that can stand in for a host copy of it."""
+
+    tensor: Tensor
+    stored: StoredTensor | None = None
+
+
 class Segment(NamedTuple):
+    """Some of an offloaded group's bytes: in host memory, or in a file."""
+
     offset: int  # in the group's flat layout
-    data: Tensor  # bytes on the host
+    data: Tensor | StoredTensor
 
 
 class OffloadState:
@@ -23,47 +34,43 @@ class OffloadState:
         self,
         name: str,
         modules: Sequence[nn.Module],
-        tensors: Sequence[Tensor],
+        held: Sequence[HeldTensor],
         device: torch.device,
-        mapped: Sequence[Tensor | None] | None = None,
         is_table: bool = False,
     ) -> None:
-        """`mapped` has a file's view of each tensor that has one. Tensors that are on the host start offloaded."""
-        self.name, self.modules, self.tensors, self.device, self.is_table = name, modules, tensors, device, is_table
-        self._mapped = mapped or [None] * len(tensors)
-        self._layouts = [(tensor.shape, tensor.stride(), tensor.nbytes) for tensor in tensors]
+        """Tensors that are on the host start offloaded."""
+        self.name, self.modules, self.device, self.is_table = name, modules, device, is_table
+        self.tensors = [tensor for tensor, _ in held]
+        self.stored = [stored for _, stored in held]
+        self._layouts = [(tensor.shape, tensor.stride(), tensor.nbytes) for tensor in self.tensors]
         self._offsets, self.nbytes = [], 0
-        for tensor in tensors:
+        for tensor in self.tensors:
             self._offsets.append(self.nbytes)
             self.nbytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        self._placeholders = [torch.empty(0, dtype=tensor.dtype, device=device) for tensor in tensors]
+        # The anonymous memory that being offloaded takes.
+        self.host_cost = sum(tensor.nbytes for tensor, stored in held if stored is None)
+        self._placeholders = [torch.empty(0, dtype=tensor.dtype, device=device) for tensor in self.tensors]
         self.segments: list[Segment] = []
         self.pinned = False
-        if tensors[0].is_cpu:
-            self._keep([tensor.data for tensor in tensors])
+        for stored in filter(None, self.stored):
+            stored.file.hold()
+        if self.tensors[0].is_cpu:
+            self._keep([stored or _flat(tensor.data) for tensor, stored in held])
 
     @property
     def offloaded(self) -> bool:
         return bool(self.segments)
 
-    @property
-    def host_cost(self) -> int:
-        """The anonymous memory that being offloaded takes."""
-        return sum(size for (*_, size), view in zip(self._layouts, self._mapped, strict=True) if view is None)
-
-    def _keep(self, copies: Sequence[Tensor]) -> None:
-        self.segments = [Segment(offset, _flat(copy)) for offset, copy in zip(self._offsets, copies, strict=True)]
+    def _keep(self, copies: Sequence[Tensor | StoredTensor]) -> None:
+        self.segments = [Segment(offset, copy) for offset, copy in zip(self._offsets, copies, strict=True)]
         self.unbind()
 
     def offload(self) -> None:
-        copies = [
-            host_memory.empty([tensor.nbytes], torch.uint8).copy_(_flat(tensor.data)) if view is None else view
-            for tensor, view in zip(self.tensors, self._mapped, strict=True)
-        ]
-        self._keep(copies)
+        self._keep([stored or _on_host(tensor) for tensor, stored in zip(self.tensors, self.stored, strict=True)])
 
     def restore(self) -> None:
-        for tensor, copy in zip(self.tensors, [copy.to(self.device) for copy in self.host_tensors()], strict=True):
+        copies = [self.host_tensor(index).to(self.device) for index in range(len(self.tensors))]
+        for tensor, copy in zip(self.tensors, copies, strict=True):
             tensor.data = copy
         self.segments, self.pinned = [], False
 
@@ -76,33 +83,53 @@ class OffloadState:
             if size >> bit & 1:
                 if (data := allocator.pinned_bytes(1 << bit)) is None:
                     return False
-                packed.append(Segment(offset, data[: self.nbytes - offset]))
+                packed.append(Segment(offset, self._gather(offset, data[: self.nbytes - offset])))
                 offset += 1 << bit
-        _copy_overlaps(self.segments, packed)
         self.segments, self.pinned = packed, True
         return True
 
-    def host_tensors(self) -> list[Tensor]:
-        """The group's values while it is offloaded."""
-        segments = self.segments
-        if self.pinned:
-            sizes = zip(self._offsets, self._layouts, strict=True)
-            segments = [Segment(offset, host_memory.empty([size], torch.uint8)) for offset, (*_, size) in sizes]
-            _copy_overlaps(self.segments, segments)
-        return [self._shaped(index, segment.data) for index, segment in enumerate(segments)]
+    def host_tensor(self, index: int, mapped: bool = False) -> Tensor:
+        """One tensor's values, while the group is offloaded. With `mapped`, a file's are not copied."""
+        data = None if self.pinned else self.segments[index].data
+        if mapped and isinstance(data, StoredTensor):
+            data = _flat(data.map())
+        if not isinstance(data, Tensor):
+            data = self._gather(self._offsets[index], host_memory.empty([self._layouts[index][2]], torch.uint8))
+        return self._shaped(index, data)
+
+    def _gather(self, offset: int, target: Tensor) -> Tensor:
+        """Fill `target` with the flat layout's bytes from `offset` on."""
+        for segment in self.segments:
+            start = max(segment.offset, offset)
+            end = min(segment.offset + segment.data.nbytes, offset + len(target))
+            if start < end:
+                copy_bytes(target[start - offset : end - offset], segment.data, start - segment.offset)
+        return target
 
     def _shaped(self, index: int, data: Tensor) -> Tensor:
         shape, stride, _ = self._layouts[index]
-        return data.view(self.tensors[index].dtype).as_strided(shape, stride)
+        return data.view(self._placeholders[index].dtype).as_strided(shape, stride)
 
     def bind(self, buffer: Tensor) -> None:
         """Point the tensors at their places in a card buffer that holds the flat layout."""
         for index, (offset, (*_, size)) in enumerate(zip(self._offsets, self._layouts, strict=True)):
             self.tensors[index].data = self._shaped(index, buffer[offset : offset + size])
 
+    def bind_on_host(self) -> None:
+        for index, tensor in enumerate(self.tensors):
+            tensor.data = self.host_tensor(index, mapped=True)
+
     def unbind(self) -> None:
         for tensor, placeholder in zip(self.tensors, self._placeholders, strict=True):
             tensor.data = placeholder
+
+
+def copy_bytes(target: Tensor, source: Tensor | StoredTensor, start: int) -> None:
+    """A file is read and not mapped: were it cut short, touching its pages would kill the process."""
+    if isinstance(source, Tensor):
+        target.copy_(source[start : start + len(target)])
+    else:
+        source.read_into(memory_of(target), start)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -110,11 +137,5 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-def _copy_overlaps(sources: Sequence[Segment], targets: Sequence[Segment]) -> None:
-    for source in sources:
-        for target in targets:
-            start = max(source.offset, target.offset)
-            end = min(source.offset + len(source.data), target.offset + len(target.data))
-            if start < end:
-                part = source.data[start - source.offset : end - source.offset]
-                target.data[start - target.offset : end - target.offset].copy_(part)
+def _on_host(tensor: Tensor) -> Tensor:
+    return host_memory.empty([tensor.nbytes], torch.uint8).copy_(_flat(tensor.data))

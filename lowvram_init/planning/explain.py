@@ -5,6 +5,7 @@ from typing import Any
 from lowvram_init.model.groups import Kind
 from lowvram_init.planning.budget import FREE_MEMORY
 from lowvram_init.planning.plan import Mode, Place, Plan
+from lowvram_init.planning.savers import sentence
 from lowvram_init.system.sizes import mib, table
 
 
@@ -47,7 +48,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "size": str(plan.request) if plan.request else None,
         "estimated_request_bytes": plan.activation_bytes,
         "step_bytes": plan.step_bytes,
-        "vae_tiling": plan.tiled,
+        "vae_tiling": any(saver.name == "vae_tiling" for saver in plan.savers),
+        "savers": [saver.name for saver in plan.savers],
         "components": _components(plan),
         "refusal": None if plan.fits else refusal(plan),
     }
@@ -66,9 +68,9 @@ def as_text(plan: Plan) -> str:
     lines.append(f"Host: {mib(plan.host_bytes)} of weights, of {mib(budget.host)} ({budget.host_source})")
     if plan.request:
         lines.append(f"Moved to the card in each denoising step: {mib(plan.step_bytes)}")
-    if plan.tiled and plan.fits:
-        lines.append(f"The VAE decodes {plan.request} in tiles, which changes pixels slightly.")
-    if plan.fits and any(place is Place.FILE and not item.exported for item, place in plan.places.items()):
+    if plan.request and plan.fits:
+        lines += [sentence(saver, plan.request) for saver in plan.savers]
+    if plan.fits and any(place is Place.FILE and not item.best_mapped for item, place in plan.places.items()):
         lines.append("The host is short of memory, so unquantized weights are read from disk as they are needed.")
     if plan.fits and plan.smaller_than_usual:
         lines.append(f"It fits, but only up to about {plan.request}.")

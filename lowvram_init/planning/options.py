@@ -12,25 +12,24 @@ from typing import Any
 from lowvram_init.errors import OptionError
 from lowvram_init.planning.activations import Request
 from lowvram_init.quant.formats import FORMATS, Format
-from lowvram_init.quant.torchao_engine import TorchaoScheme, is_torchao_config
+from lowvram_init.quant.formats.torchao import Torchao, is_torchao_config
 from lowvram_init.system.sizes import parse_size
 
-Scheme = Format | TorchaoScheme
-KEYS = ("vram", "ram", "reserve", "size", "ignore", "unused", "kernel", "cache_dir")
+KEYS = ("vram", "ram", "reserve", "size", "ignore", "include", "unused", "kernel", "cache_dir")
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """The scheme for every DiT and text encoder, and the exceptions by component."""
+    """The format for every DiT and text encoder, and the exceptions by component."""
 
-    default: Scheme | None = None
-    components: Mapping[str, Scheme | None] = field(default_factory=dict)
+    default: Format | None = None
+    components: Mapping[str, Format | None] = field(default_factory=dict)
     ignore: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.default is not None or any(self.components.values())
 
-    def scheme(self, component: str) -> Scheme | None:
+    def format(self, component: str) -> Format | None:
         # As in vLLM-Omni, `text_encoder` covers `text_encoder_2` unless that has an entry of its own.
         keys = [key for key in self.components if component.startswith(key)]
         return self.components[max(keys, key=len)] if keys else self.default
@@ -40,14 +39,14 @@ class Quantization:
         if isinstance(value, Quantization):
             return value
         if not isinstance(value, Mapping) or "method" in value:
-            scheme, ignore = _parse_scheme(value, "")
-            return cls(scheme, {}, ignore)
-        parsed = {str(key): _parse_scheme(item, "" if key == "default" else str(key)) for key, item in value.items()}
-        schemes = {key: scheme for key, (scheme, _) in parsed.items()}
-        return cls(schemes.pop("default", None), schemes, sum((ignore for _, ignore in parsed.values()), ()))
+            format, ignore = _parse_format(value, "")
+            return cls(format, {}, ignore)
+        parsed = {str(key): _parse_format(item, "" if key == "default" else str(key)) for key, item in value.items()}
+        formats = {key: format for key, (format, _) in parsed.items()}
+        return cls(formats.pop("default", None), formats, sum((ignore for _, ignore in parsed.values()), ()))
 
 
-def _parse_scheme(value: object, component: str) -> tuple[Scheme | None, tuple[str, ...]]:
+def _parse_format(value: object, component: str) -> tuple[Format | None, tuple[str, ...]]:
     ignore: tuple[str, ...] = ()
     if isinstance(value, Mapping):
         if "method" not in value or set(value) - {"method", "ignored_layers"}:
@@ -60,8 +59,9 @@ def _parse_scheme(value: object, component: str) -> tuple[Scheme | None, tuple[s
     if name in FORMATS:
         return FORMATS[name], ignore
     if is_torchao_config(value):
-        return TorchaoScheme(value), ignore
-    raise OptionError(f"quantization {value!r} is not one that lowvram makes. Use fp8, int8 or a torchao config.")
+        return Torchao(value), ignore
+    names = ", ".join(sorted(FORMATS))
+    raise OptionError(f"quantization {value!r} is not one that lowvram makes. Use {names} or a torchao config.")
 
 
 def _patterns(value: object, option: str) -> tuple[str, ...]:
@@ -73,6 +73,8 @@ def _patterns(value: object, option: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Options:
+    """As `docs/options.md` describes them."""
+
     quantization: Quantization = field(default_factory=Quantization)
     vram: int | None = None
     ram: int | None = None
@@ -80,6 +82,7 @@ class Options:
     gpu_memory_utilization: float | None = None
     size: Request | None = None
     ignore: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
     kernel: str | None = None
     cache_dir: Path | None = None
@@ -110,6 +113,7 @@ class Options:
             gpu_memory_utilization=gpu_memory_utilization,
             size=Request.parse(values["size"]) if "size" in values else None,
             ignore=_patterns(values.get("ignore"), "ignore") + parsed.ignore,
+            include=_patterns(values.get("include"), "include"),
             unused=_patterns(values.get("unused"), "unused"),
             kernel=str(values["kernel"]).strip().lower() if "kernel" in values else None,
             cache_dir=Path(values["cache_dir"]).expanduser() if "cache_dir" in values else None,

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import bisect
+import dataclasses
 import enum
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from lowvram_init.model.groups import Kind
 from lowvram_init.model.model import Role
 from lowvram_init.planning.activations import ActivationEstimator, Request
 from lowvram_init.planning.budget import Budget
+from lowvram_init.planning.savers import Saver, ladder
 from lowvram_init.system.sizes import MIB
 
 _PAGES = 24 * MIB  # the allocator reserves 20 MiB at a time for large tensors, and 2 MiB for small ones
@@ -18,12 +20,16 @@ _RESERVE_STEP = 16 * MIB
 
 
 class Place(enum.Enum):
+    """Where a group's weights are between requests."""
+
     CARD = "card"
     HOST = "host"
     FILE = "file"  # mapped, as far as the stored bytes are the final ones; the rest on the host
 
 
 class Mode(enum.Enum):
+    """Who places the weights, and how."""
+
     FIT = "fit"  # as much on the card as fits, and the rest streamed
     WHOLE = "whole"  # everything on the device
     CPU_OFFLOAD = "--enable-cpu-offload"
@@ -43,24 +49,24 @@ class GroupSize:
     kind: Kind
     nbytes: int
     mappable: int = 0
-    exported: bool = False
+    best_mapped: bool = False
     format: str = ""
     quantized: bool = False
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
+    """A place for every group, and what that takes of each budget."""
+
     mode: Mode
     budget: Budget
-    places: dict[GroupSize, Place]
+    places: Mapping[GroupSize, Place]
     request: Request | None = None
     activation_bytes: int = 0  # an estimate
-    tiled: bool = False
+    savers: tuple[Saver, ...] = ()
     device_bytes: int = 0  # weights at their peak, those in transit included
     least_card: int = 0  # the smallest budget that could serve `request`
-    eviction_order: list[GroupSize] = field(
-        default_factory=list
-    )  # the groups that can leave the card, first to go first
+    eviction_order: Sequence[GroupSize] = ()  # the groups that can leave the card
     smaller_than_usual: bool = False
 
     def bytes_in(self, place: Place, items: Iterable[GroupSize] | None = None) -> int:
@@ -74,7 +80,7 @@ class Plan:
 
     @property
     def host_bytes(self) -> int:
-        return self.bytes_in(Place.HOST)
+        return self.bytes_in(Place.HOST) + sum(saver.host_bytes(self.request) for saver in self.savers if self.request)
 
     @property
     def step_bytes(self) -> int:
@@ -103,9 +109,9 @@ def _by_component(items: Iterable[GroupSize]) -> list[int]:
     return list(totals.values())
 
 
-def transit_bytes(items: Iterable[GroupSize]) -> int:
+def transit_bytes(streamed: Iterable[int]) -> int:
     """Two buffers: one for the group that runs, one for the next."""
-    return 2 * max((item.nbytes for item in items if item.kind is not Kind.TABLE), default=0)
+    return 2 * max(streamed, default=0)
 
 
 def _spread(index: int) -> float:
@@ -124,22 +130,30 @@ def _eviction_order(items: Sequence[GroupSize]) -> list[GroupSize]:
     return sorted(order, key=order.__getitem__)
 
 
-def _layouts(items: Sequence[GroupSize], mode: Mode) -> list[tuple[list[GroupSize], int]]:
-    """The ways to place the weights, best first: what is off the card, and the peak of what is on it."""
-    total = sum(item.nbytes for item in items)
-    if mode is Mode.FIT:
-        order = _eviction_order(items)
-        choices = [order[:count] for count in range(len(order) + 1)]
-        return [(off, total - sum(item.nbytes for item in off) + transit_bytes(off)) for off in choices]
-    off, visiting = [], 0
+class _Layout(NamedTuple):
+    order: Sequence[GroupSize]
+    offloaded: int  # this many of `order` are off the card
+    device_bytes: int
+
+
+def _layouts(items: Sequence[GroupSize], mode: Mode) -> Iterator[_Layout]:
+    """The ways to place the weights, best first."""
+    resident = sum(item.nbytes for item in items)
     if mode is Mode.CPU_OFFLOAD:
         off = [item for item in items if item.role in (Role.DIT, Role.ENCODER)]
         encoders = sum(item.nbytes for item in off if item.role is Role.ENCODER)
-        visiting = max(encoders, *_by_component(off))
+        yield _Layout(off, len(off), resident - sum(item.nbytes for item in off) + max(encoders, *_by_component(off)))
     elif mode is Mode.LAYERWISE_OFFLOAD:
         off = [item for item in items if item.kind is Kind.BLOCK]
-        visiting = sum(transit_bytes(item for item in off if item.role is role) for role in (Role.DIT, Role.ENCODER))
-    return [(off, total - sum(item.nbytes for item in off) + visiting)]
+        transit = sum(transit_bytes(item.nbytes for item in off if item.role is role) for role in Role)
+        yield _Layout(off, len(off), resident - sum(item.nbytes for item in off) + transit)
+    else:
+        order, transit = _eviction_order(items) if mode is Mode.FIT else [], 0
+        yield _Layout(order, 0, resident)
+        for count, item in enumerate(order, 1):
+            resident -= item.nbytes
+            transit = transit if item.kind is Kind.TABLE else max(transit, transit_bytes([item.nbytes]))
+            yield _Layout(order, count, resident + transit)
 
 
 def _with_slack(need: int) -> int:
@@ -153,70 +167,80 @@ def make_plan(
     mode: Mode = Mode.FIT,
     estimator: ActivationEstimator | None = None,
     request: Request | None = None,
-    always_tiled: bool = False,
+    savers: Sequence[Saver] = (),
 ) -> Plan:
     """With no `request`, plan for the largest usual one that fits. With no `estimator`, for weights alone."""
+    on_host = Plan(mode, budget, dict.fromkeys(items, Place.HOST))
+    if budget.card is None:
+        return _with_files_mapped(on_host)
+    layouts = list(_layouts(items, mode))
 
     def taking(spare: int) -> Plan:
-        return _plan_within(items, budget.widened(spare), mode, estimator, request, always_tiled)
-
-    def is_enough(spare: int) -> bool:
-        plan = taking(spare)
-        return plan.fits and plan.request == widest.request and plan.least_card + _PAGES <= (plan.budget.card or 0)
+        plan = dataclasses.replace(on_host, budget=budget.widened(spare))
+        if estimator is None:
+            return _placed(dataclasses.replace(plan, least_card=_leanest(layouts).device_bytes), layouts)
+        return _placed(_with_request(plan, layouts, estimator, request, savers), layouts)
 
     # The reserve shrinks, by as little as will do, before a load is refused or planned for a smaller request.
     widest = taking(budget.spare)
-    steps = range(0, budget.spare, _RESERVE_STEP)
-    first = bisect.bisect_left(steps, True, key=is_enough)
-    return taking(steps[first]) if first < len(steps) else widest
+    for spare in range(0, budget.spare, _RESERVE_STEP):
+        plan = taking(spare)
+        if plan.fits and plan.request == widest.request and plan.least_card + _PAGES <= budget.card + spare:
+            return plan
+    return widest
 
 
-def _plan_within(
-    items: Sequence[GroupSize],
-    budget: Budget,
-    mode: Mode,
-    estimator: ActivationEstimator | None,
-    request: Request | None,
-    always_tiled: bool,
+def _leanest(layouts: Sequence[_Layout]) -> _Layout:
+    return min(layouts, key=lambda layout: layout.device_bytes)
+
+
+def _with_request(
+    plan: Plan,
+    layouts: Sequence[_Layout],
+    estimator: ActivationEstimator,
+    asked: Request | None,
+    savers: Sequence[Saver],
 ) -> Plan:
-    plan = Plan(mode, budget, dict.fromkeys(items, Place.HOST))
-    if budget.card is not None:
-        layouts = _layouts(items, mode)
-        leanest = min(layouts, key=lambda layout: layout[1])
-        if estimator is None:
-            plan.least_card, (off, plan.device_bytes) = leanest[1], leanest
-        else:
-            _choose_request(plan, estimator, request, always_tiled, leanest[1])
-            needs = ((layout, layout[1] + plan.activation_bytes) for layout in layouts)
-            fitting = (layout for layout, need in needs if max(_with_slack(need), need + _PAGES) <= budget.card)
-            off, plan.device_bytes = next(fitting, leanest)
-        plan.places = dict.fromkeys(items, Place.CARD) | dict.fromkeys(off, Place.HOST)
-        plan.eviction_order = _eviction_order(items) if mode is Mode.FIT else []
-    _map_from_files(plan)
-    return plan
-
-
-def _choose_request(
-    plan: Plan, estimator: ActivationEstimator, asked: Request | None, always_tiled: bool, weights: int
-) -> None:
-    """Tiling changes pixels, so it comes in only where even the leanest layout leaves too little room."""
-    requests = [asked] if asked else estimator.usual_requests()
-    tilings = [True] if always_tiled else [False, True] if estimator.can_tile else [False]
+    """The first request that fits. Savers come in only where even the leanest layout leaves too little room."""
+    requests, weights = [asked] if asked else estimator.usual_requests(), _leanest(layouts).device_bytes
     for request in requests:
-        for tiled in tilings:
-            plan.request, plan.tiled, plan.activation_bytes = request, tiled, estimator.activation_bytes(request, tiled)
-            plan.least_card = _with_slack(weights + plan.activation_bytes)
-            plan.smaller_than_usual = request is not requests[0]
-            if plan.fits_card:
-                return
+        for step in ladder(savers, request, plan.budget.host):
+            need = estimator.activation_bytes(request, step)
+            option = dataclasses.replace(
+                plan,
+                request=request,
+                savers=step,
+                activation_bytes=need,
+                least_card=_with_slack(weights + need),
+                smaller_than_usual=request is not requests[0],
+            )
+            if option.fits_card:
+                return option
+    return option
 
 
-def _map_from_files(plan: Plan) -> None:
-    """An export is made to be mapped. Other files are mapped only as far as the host is too small."""
+def _placed(plan: Plan, layouts: Sequence[_Layout]) -> Plan:
+    """With as much on the card as leaves room for the request."""
+
+    def fits(layout: _Layout) -> bool:
+        need = layout.device_bytes + plan.activation_bytes
+        return max(_with_slack(need), need + _PAGES) <= (plan.budget.card or 0)
+
+    layout = next(filter(fits, layouts), _leanest(layouts))
+    places = dict.fromkeys(plan.places, Place.CARD) | dict.fromkeys(layout.order[: layout.offloaded], Place.HOST)
+    order = layout.order if plan.mode is Mode.FIT else ()
+    return _with_files_mapped(
+        dataclasses.replace(plan, places=places, device_bytes=layout.device_bytes, eviction_order=order)
+    )
+
+
+def _with_files_mapped(plan: Plan) -> Plan:
+    """Some files are made to be mapped. Others are mapped only as far as the host is too small."""
     if plan.mode is Mode.LAYERWISE_OFFLOAD:  # it copies every block
-        return
-    excess = plan.host_bytes - plan.budget.host
-    for item in sorted(plan.places, key=lambda item: (not item.exported, item.role is Role.DIT)):
-        if plan.places[item] is Place.HOST and item.mappable and (item.exported or excess > 0):
-            plan.places[item] = Place.FILE
+        return plan
+    places, excess = dict(plan.places), plan.host_bytes - plan.budget.host
+    for item in sorted(places, key=lambda item: (not item.best_mapped, item.role is Role.DIT)):
+        if places[item] is Place.HOST and item.mappable and (item.best_mapped or excess > 0):
+            places[item] = Place.FILE
             excess -= item.mappable
+    return dataclasses.replace(plan, places=places)

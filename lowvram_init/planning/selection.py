@@ -1,40 +1,69 @@
 """Decide which layers are quantized, and how."""
 
+import dataclasses
 import fnmatch
-import re
 from collections.abc import Iterator, Sequence
 
-from lowvram_init.checkpoint import exported
-from lowvram_init.errors import CheckpointError, OptionError
+from lowvram_init.errors import OptionError
 from lowvram_init.model.groups import block_of, blocks
 from lowvram_init.model.model import Component, Model, Role, Weight
 from lowvram_init.planning.options import Options
-from lowvram_init.quant.formats import FORMATS
+from lowvram_init.planning.stored_formats import stored_formats
+from lowvram_init.quant.formats import Format
 
-# Norms, modulation, time and embedding layers, routers and vision towers: errors there reach every token.
-_SENSITIVE = re.compile(
-    r"norm|adaln|modulation|(^|[._])mod(\.|$)|(^|[._])(t?emb|time)|router|(^|\.)(gate$|visual|vision|audio_tower)",
-    re.IGNORECASE,
-)
+_EXPORT_AGAIN = "Leave the option out, or export the original model again."
 
 
-def linear_weights(model: Model, component: Component) -> Iterator[Weight]:
-    for weight in component.weights:
-        if len(weight.owners) == 1 and model.linears.is_linear(weight.layer) and weight.layer.weight is weight.tensor:
-            yield weight
+def select(model: Model, options: Options) -> Model:
+    """The model with a format on each weight that is to be quantized, or is stored so."""
+    formats: dict[Weight, Format] = {}
+    matched: set[str] = set()
+    as_stored = [component for component in model.components if _is_final(component)]
+    for component in model.components:
+        if component in as_stored:
+            formats |= stored_formats(model, component)
+            continue
+        asked = options.quantization.format(component.name)
+        for weight in _quantizable(model, component) if asked else ():
+            included, ignored = (_matching(p, component, weight) for p in (options.include, options.ignore))
+            if included or weight.layer not in component.traits.sensitive:
+                matched |= included | ignored
+                if asked and not ignored and (format := asked.fitted(weight.like.shape[1])):
+                    formats[weight] = format
+    chosen = model.with_weights(lambda weight: dataclasses.replace(weight, format=formats.get(weight)))
+    _refuse_changes_to_exports(chosen, options)
+    _refuse_idle_options(chosen, options, matched)
+    kept = [c.name for c in as_stored if options.quantization.format(c.name) and not is_exported(c)]
+    return chosen.with_notes(*(f"{name} is quantized already, and stays as it is stored." for name in kept))
 
 
-def _eligible(model: Model, component: Component) -> Iterator[Weight]:
+def is_exported(component: Component) -> bool:
+    return any(source.file.trusted for weight in component.weights for source in weight.sources)
+
+
+def _is_final(component: Component) -> bool:
+    """Whoever quantized its file has chosen the layers too."""
+    return is_exported(component) or any(weight.is_stored_quantized for weight in component.weights)
+
+
+def _quantizable(model: Model, component: Component) -> Iterator[Weight]:
+    if component.role not in (Role.DIT, Role.ENCODER) or not component.traits.quantizable:
+        return
     known = blocks(component.module)
-    for weight in linear_weights(model, component):
-        path = next(iter(weight.owners))
-        plain = weight.tensor.dim() == 2 and weight.tensor.is_floating_point() and weight.tensor.numel() > 0
-        # One scale per row needs each row to come from one row of one stored matrix.
-        by_rows = all(weight_slice.columns == weight.tensor.shape[-1] for weight_slice in weight.slices)
-        by_rows = by_rows and all(len(source.shape) == 2 for source in weight.sources)
-        sensitive = _SENSITIVE.search(path) or weight.layer in component.sensitive
-        if plain and by_rows and block_of(path, known) and not sensitive:
+    for weight in model.linear_weights(component):
+        plain = weight.like.dim() == 2 and weight.like.is_floating_point() and weight.like.numel() > 0
+        if plain and weight.is_filled_by_rows and block_of(weight.path, known):
             yield weight
+
+
+def left_out(model: Model, options: Options) -> Iterator[tuple[Weight, Format]]:
+    """The weights that `include` could still add, with the format that each would get."""
+    for component in model.components:
+        asked = None if _is_final(component) else options.quantization.format(component.name)
+        for weight in _quantizable(model, component) if asked else ():
+            format = asked and asked.fitted(weight.like.shape[1])
+            if format and not weight.format and not _matching(options.ignore, component, weight):
+                yield weight, format
 
 
 def _matching(patterns: Sequence[str], component: Component, weight: Weight) -> set[str]:
@@ -44,66 +73,43 @@ def _matching(patterns: Sequence[str], component: Component, weight: Weight) -> 
     return {pattern for pattern in patterns if fnmatch.filter(names, pattern)}
 
 
-def is_export(model: Model) -> bool:
-    return any(source.path.name == exported.WEIGHTS for weight in model.weights() for source in weight.sources)
+def _refuse_changes_to_exports(model: Model, options: Options) -> None:
+    name = model.repository.name
+    if all(map(is_exported, model.components)) and (options.ignore or options.include):
+        option = "ignore" if options.ignore else "include"
+        raise OptionError(f"{name} is an export, so {option} cannot change its layers. {_EXPORT_AGAIN}")
+    for component in filter(is_exported, model.components) if options.quantization else ():
+        asked = options.quantization.format(component.name)
+        held = {own.name for w in component.weights if w.format for own, _ in w.format.segments(0)}
+        if held and (asked is None or asked.name not in held):
+            raise OptionError(
+                f"{name} holds {component.name} as {min(held)}, but the quantization asks for "
+                f"{asked.name if asked else 'none'}. {_EXPORT_AGAIN}"
+            )
 
 
-def select(model: Model, options: Options) -> None:
-    """Set the scheme of every weight that is to be quantized."""
-    if is_export(model):
-        _adopt_stored_formats(model, options)
-        return
+def _refuse_idle_options(model: Model, options: Options, matched: set[str]) -> None:
+    """An option that changes nothing is most likely a slip."""
     quantization = options.quantization
-    matched: set[str] = set()
-    for component in model.components:
-        scheme = quantization.scheme(component.name)
-        sees = model.is_pipeline and component.name.startswith(("image_", "vision_"))
-        if scheme is None or sees or component.role not in (Role.DIT, Role.ENCODER):
-            continue
-        for weight in _eligible(model, component):
-            patterns = _matching(options.ignore, component, weight)
-            matched |= patterns
-            weight.scheme = None if patterns else scheme
-    quantized = [c.name for c in model.components if any(weight.scheme for weight in c.weights)]
+    quantized = [c.name for c in model.components if any(weight.format for weight in c.weights)]
     names = ", ".join(c.name for c in model.components if c.role in (Role.DIT, Role.ENCODER)) or "none"
-    for key, scheme in quantization.components.items():
-        among = quantized if scheme else [component.name for component in model.components]
+    for key, format in quantization.components.items():
+        among = quantized if format else [component.name for component in model.components]
         if not any(name.startswith(key) for name in among):
             raise OptionError(f"The quantization of {key!r} matches no layer. The components that have some: {names}.")
-    if options.ignore and not quantization:
-        raise OptionError("The ignore option keeps layers unquantized, but no quantization was given. Add one.")
-    if unmatched := [pattern for pattern in options.ignore if pattern not in matched]:
-        example = next((f"{c.name}.{w.checkpoint_names[0]}" for c in model.components for w in _eligible(model, c)), "")
-        raise OptionError(
-            f"The ignore pattern {unmatched[0]!r} matches no layer that would be quantized. Patterns are globs over "
-            f"whole names, such as {example!r}: put * around a part of a name."
-        )
+    for option, patterns in (("ignore", options.ignore), ("include", options.include)):
+        if patterns and not quantization:
+            raise OptionError(
+                f"The {option} option chooses layers to quantize, but no quantization was given. Add one."
+            )
+        if unmatched := [pattern for pattern in patterns if pattern not in matched]:
+            examples = (f"{c.name}.{w.checkpoint_names[0]}" for c in model.components for w in _quantizable(model, c))
+            raise OptionError(
+                f"The {option} pattern {unmatched[0]!r} matches no layer that would be quantized. Patterns are globs "
+                f"over whole names, such as {next(examples, '')!r}: put * around a part of a name."
+            )
     if quantization and not quantized:
         raise OptionError(
             f"The quantization matches no layer of {model.repository.name}: only linear layers in the repeated blocks "
             "of a DiT or an encoder are quantized, less those in ignore. Load it with no quantization."
         )
-
-
-def _adopt_stored_formats(model: Model, options: Options) -> None:
-    again = "Leave the option out, or export the original model again."
-    if options.ignore:
-        raise OptionError(f"{model.repository.name} is an export, so ignore cannot change its layers. {again}")
-    for component in model.components:
-        linears = set(linear_weights(model, component))
-        for weight in component.weights:
-            formats = {source.format for source in weight.sources}
-            if not any(formats):
-                continue
-            if len(formats) > 1 or weight not in linears:
-                raise CheckpointError(
-                    f"{weight.sources[0].path} has quantized {weight.sources[0].name!r} in a way that this model's "
-                    f"{weight.name} cannot take. Export it again with the backend that will load it."
-                )
-            weight.scheme = FORMATS[str(formats.pop())]
-            asked = options.quantization.scheme(component.name)
-            if options.quantization and asked is not weight.scheme:
-                raise OptionError(
-                    f"{model.repository.name} holds {component.name} as {weight.scheme.name}, but the quantization "
-                    f"asks for {asked.name if asked else 'none'}. {again}"
-                )

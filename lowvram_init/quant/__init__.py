@@ -1,1 +1,1 @@
-"""The 8-bit formats, the layers that use them, and their matmul kernels."""
+"""Weight formats, the layers that hold them, and their matmul kernels."""

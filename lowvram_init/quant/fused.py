@@ -5,16 +5,15 @@ numba takes longer to start than a small model takes to load. It gives the bits 
 """
 
 import ctypes
-import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from lowvram_init.errors import first_line
-from lowvram_init.quant.formats import INT8, SMALLEST_SCALE, Format
 from lowvram_init.system.log import logger
 
+SMALLEST_SCALE = 1e-30  # under a row of zeros; its reciprocal is still finite
 LANES = 32  # a row's length must be a multiple of this
 # Addresses of the rows, the codes and the scales, then the number of rows and their length. False for NaN or infinity.
 Quantizer = Callable[[int, int, int, int, int], bool]
@@ -75,7 +74,7 @@ _ENCODE_FP8 = f"""
   %code = or {_I32} %unsigned, %sign"""
 
 
-def _program(format: Format, dtype: torch.dtype) -> str:
+def _program(codes: torch.dtype, limit: float, dtype: torch.dtype) -> str:
     # Magnitudes order as their bits do, with infinity and NaN on top, so those reach the scale.
     return f"""
 declare {_I32} @llvm.umax.v{LANES}i32({_I32}, {_I32})
@@ -105,7 +104,7 @@ scale:
   %largest.bits = call i32 @llvm.vector.reduce.umax.v{LANES}i32({_I32} %most.next)
   %worst.next = call i32 @llvm.umax.i32(i32 %worst, i32 %largest.bits)
   %largest = bitcast i32 %largest.bits to float
-  %exact = fdiv float %largest, {_float(format.limit)}
+  %exact = fdiv float %largest, {_float(limit)}
   %tiny = fcmp olt float %exact, {_float(SMALLEST_SCALE)}
   %step = select i1 %tiny, float {_float(SMALLEST_SCALE)}, float %exact
   %step.at = getelementptr float, ptr %scales, i64 %r
@@ -117,7 +116,7 @@ scale:
 encode:
   %j = phi i64 [%start, %scale], [%j.next, %encode]
   {_load(dtype, "%bits", "%j")}
-  {_ENCODE_INT8 if format is INT8 else _ENCODE_FP8}
+  {_ENCODE_INT8 if codes == torch.int8 else _ENCODE_FP8}
   %bytes = trunc {_I32} %code to <{LANES} x i8>
   %bytes.at = getelementptr i8, ptr %codes, i64 %j
   store <{LANES} x i8> %bytes, ptr %bytes.at, align 1
@@ -134,7 +133,7 @@ exit:
 }}"""
 
 
-def _compile(format: Format, dtype: torch.dtype) -> Quantizer:
+def _compile(codes: torch.dtype, limit: float, dtype: torch.dtype) -> Quantizer:
     from llvmlite import binding as llvm
 
     llvm.initialize_native_target()
@@ -142,7 +141,7 @@ def _compile(format: Format, dtype: torch.dtype) -> Quantizer:
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=2, jit=True
     )
-    module = llvm.parse_assembly(_program(format, dtype))
+    module = llvm.parse_assembly(_program(codes, limit, dtype))
     module.verify()
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
@@ -152,18 +151,19 @@ def _compile(format: Format, dtype: torch.dtype) -> Quantizer:
     return function
 
 
-@functools.cache
-def quantizer(format: Format, dtype: torch.dtype) -> Quantizer | None:
-    """The loop for rows of `dtype`. None where there is none, or it disagrees with torch on this machine."""
+def quantizer(
+    codes: torch.dtype, limit: float, dtype: torch.dtype, oracle: Callable[[torch.Tensor], Sequence[torch.Tensor]]
+) -> Quantizer | None:
+    """The loop for rows of `dtype`. None where there is none, or it disagrees with `oracle` on this machine."""
     if dtype not in (torch.bfloat16, torch.float32):
         return None
     rows = torch.linspace(-1.3, 1.7, 8 * LANES, dtype=torch.float32, device="cpu").pow(5).to(dtype).view(2, -1)
-    expected = format.quantize(rows)
-    codes, scales = (torch.empty_like(tensor) for tensor in expected)
+    expected = oracle(rows)
+    made, scales = (torch.empty_like(tensor) for tensor in expected)
     try:
-        function = _compile(format, dtype)
+        function = _compile(codes, limit, dtype)
     except (ImportError, OSError, RuntimeError) as error:
         logger.info("Quantizing with torch alone, which is slower: %s", first_line(error))
         return None
-    function(rows.data_ptr(), codes.data_ptr(), scales.data_ptr(), *rows.shape)
-    return function if torch.equal(codes, expected[0]) and torch.equal(scales, expected[1]) else None
+    function(rows.data_ptr(), made.data_ptr(), scales.data_ptr(), *rows.shape)
+    return function if torch.equal(made, expected[0]) and torch.equal(scales, expected[1]) else None

@@ -61,7 +61,7 @@ class Cap:
     _holders: ClassVar[dict[torch.device, tuple[object, float]]] = {}  # who set it, and the user's own before ours
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._set_fraction = getattr(torch.get_device_module(device), "set_per_process_memory_fraction", None)
 
     @classmethod
@@ -74,16 +74,16 @@ class Cap:
 
     def set(self, limit: int) -> None:
         if self._set_fraction is not None:
-            before = self.users_fraction(self._device)
-            self._set_fraction(min(before, max(0, limit) / total(self._device)), self._device)
-            self._holders[self._device] = (self, before)
+            before = self.users_fraction(self.device)
+            self._set_fraction(min(before, max(0, limit) / total(self.device)), self.device)
+            self._holders[self.device] = (self, before)
 
     def lift(self) -> None:
         """Does nothing where a later cap has replaced this one."""
-        holder, before = self._holders.get(self._device, (None, 1.0))
+        holder, before = self._holders.get(self.device, (None, 1.0))
         if holder is self and self._set_fraction is not None:
-            del self._holders[self._device]
-            self._set_fraction(before, self._device)
+            del self._holders[self.device]
+            self._set_fraction(before, self.device)
 
 
 def _settings() -> str:

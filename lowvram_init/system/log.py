@@ -22,6 +22,8 @@ if logger.level == logging.NOTSET:
 
 
 class ByteProgress(tqdm):
+    """A bar that counts bytes, and writes seldom where it goes to a log."""
+
     monitor_interval = 0  # tqdm's monitor thread would outlive the load
 
     def __init__(self, total: int, label: str = "Loading weights", initial: int = 0) -> None:

@@ -26,8 +26,8 @@ from checkpoints import (
 from safetensors import safe_open
 
 from lowvram_init import CheckpointError, load
-from lowvram_init.checkpoint.index import open_checkpoint
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.sources import open_checkpoint
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 

@@ -110,7 +110,7 @@ def test_verify_passes_a_sound_model_and_its_ignore_list_works(tiny, tmp_path, c
 @pytest.mark.slow
 def test_verify_fails_a_collapse_that_the_kernel_check_misses(tiny, tmp_path, cli, monkeypatch):
     def run(x, codes, scales, bias):  # wrong only at a size that the checks do not try
-        out = kernels.REFERENCE[FP8].run(x, codes, scales, bias)
+        out = kernels.reference(FP8).run(x, codes, scales, bias)
         return out * float("nan") if x.shape[-2] == 64 and len(codes) == 128 else out
 
     monkeypatch.setattr(kernels, "TORCH_KERNELS", [kernels.Kernel("torch", FP8, run)])

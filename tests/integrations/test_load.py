@@ -15,7 +15,6 @@ from checkpoints import K_PROJ, TOKENS, edit_json, edit_tensors, logits, relativ
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from lowvram_init import BudgetError, CheckpointError, OptionError, load
-from lowvram_init.checkpoint.reader import Reader
 from lowvram_init.quant.linear import QuantizedLinear
 
 

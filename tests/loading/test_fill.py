@@ -5,11 +5,11 @@ import torch
 from models import meta_layer
 from safetensors.torch import save_file
 
-from lowvram_init.checkpoint.index import open_checkpoint
-from lowvram_init.checkpoint.reader import Reader
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.sources import open_checkpoint
 from lowvram_init.loading.chunks import ChunkLoader
-from lowvram_init.loading.fill import Filler, WeightPlacement, final_bytes
+from lowvram_init.loading.fill import Filler, WeightPlacement
+from lowvram_init.loading.layout import final_bytes
 from lowvram_init.model.model import Weight, WeightSlice
 from lowvram_init.quant.formats import INT8
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lowvram_init.checkpoint.header import StoredTensor
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.model.tracing import trace_load_weights
 
 

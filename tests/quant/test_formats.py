@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
 
-from lowvram_init.checkpoint.reader import Reader
 from lowvram_init.loading.chunks import ChunkLoader, SliceJob
 from lowvram_init.model.model import WeightSlice
 from lowvram_init.quant import fused

@@ -8,9 +8,12 @@ from lowvram_init import UnsupportedError
 from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
 from lowvram_init.offload.check import check_streaming
 from lowvram_init.offload.prefetcher import Queues
-from lowvram_init.quant.check import LayerShape, choose_kernels, find_fault
+from lowvram_init.quant.check import choose_kernels, find_fault
 from lowvram_init.quant.formats import FP8, INT8
-from lowvram_init.quant.kernels import REFERENCE, TORCH_KERNELS, Kernel, candidates
+from lowvram_init.quant.kernels.base import Kernel, LayerShape
+from lowvram_init.quant.kernels.choice import candidates
+from lowvram_init.quant.kernels.reference import reference
+from lowvram_init.quant.kernels.scaled_mm import TORCH_KERNELS
 
 CPU = torch.device("cpu")
 SQUARE = LayerShape(64, 64, True, torch.bfloat16)
@@ -101,10 +104,10 @@ def test_a_kernel_traces_as_one_graph(kernel):
 
 
 def test_a_card_that_streams_wrongly_is_refused(card, monkeypatch):
-    check_streaming(REFERENCE[INT8], torch.bfloat16, card)
+    check_streaming(reference(INT8), torch.bfloat16, card)
     monkeypatch.setattr(Queues, "copy", lambda self, target, source: target[:-64].copy_(source[:-64]))
     with pytest.raises(UnsupportedError, match="streamed layer and a resident one disagree"):
-        check_streaming(REFERENCE[INT8], torch.bfloat16, card)
+        check_streaming(reference(INT8), torch.bfloat16, card)
 
 
 @pytest.mark.parametrize("form", FORMS)

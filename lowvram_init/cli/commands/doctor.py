@@ -12,9 +12,11 @@ from lowvram_init.integrations.omni import in_process, seams
 from lowvram_init.integrations.plugin import LOAD_FORMAT
 from lowvram_init.offload.check import check_streaming
 from lowvram_init.quant import fused
-from lowvram_init.quant.check import LayerShape, find_fault
-from lowvram_init.quant.formats import INT8
-from lowvram_init.quant.kernels import REFERENCE, TORCH_KERNELS, Kernel
+from lowvram_init.quant.check import find_fault
+from lowvram_init.quant.formats import FP8, INT8
+from lowvram_init.quant.kernels.base import Kernel, LayerShape
+from lowvram_init.quant.kernels.reference import reference
+from lowvram_init.quant.kernels.scaled_mm import TORCH_KERNELS
 from lowvram_init.system import allocator, host_memory
 from lowvram_init.system import device as devices
 from lowvram_init.system.shortage import is_shortage
@@ -58,7 +60,7 @@ def _kernel_row(kernel: Kernel, device: torch.device, shape: LayerShape) -> list
 
 def _streaming(device: torch.device) -> str:
     try:
-        check_streaming(REFERENCE[INT8], torch.bfloat16, device)
+        check_streaming(reference(INT8), torch.bfloat16, device)
     except Exception as error:  # a broken card is what this command is for
         return f"FAILS: {first_line(error)}"
     return "passes"
@@ -79,10 +81,10 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
         rows.append(["pinning", "fails" if allocator.pinned_bytes(1 << 20) is None else "works"])
         rows.append(["streaming", _streaming(device)])
     rows.append(["host", f"{mib(host_memory.available())} available, {len(os.sched_getaffinity(0))} cores"])
-    rows.append(["CPU quantizer", "fused" if fused.quantizer(INT8, torch.bfloat16) else "torch"])
+    rows.append(["CPU quantizer", "fused" if INT8.direct_encoder(torch.bfloat16, fused.LANES) else "torch"])
     rows.append(["plugin", "; ".join(plugin) or "registered"])
     rows.append(["upstream seams", ("; ".join(moved) or "hold") if has_omni else "not checked: no vLLM-Omni"])
-    kernels = [*REFERENCE.values(), *TORCH_KERNELS]
+    kernels = [*map(reference, (INT8, FP8)), *TORCH_KERNELS]
     if importlib.util.find_spec("vllm") is not None:
         from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
 

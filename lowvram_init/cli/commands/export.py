@@ -14,10 +14,10 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
         raise OptionError("An export holds quantized weights. Add --quantization int8 or --quantization fp8.")
     export.refuse_inside_model(target.repository, out)
     export.refuse_foreign_folder(out)
-    with target.prepared() as (_, load):
-        if not cache.can_hold(load.model):
+    with target.prepared() as (_, loader, planned):
+        if not cache.can_hold(planned.model):
             raise OptionError(f"{args.model} is an export already. Copy the folder, or export the original.")
         with export.locked(out):
             export.refuse_foreign_folder(out)
-            size = export.write_export(load.model, out, load.runtime.device)
+            size = export.write_export(planned.model, out, loader.runtime.device)
     return f"Wrote {mib(size)} to {out}", 0

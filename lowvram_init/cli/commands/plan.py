@@ -8,8 +8,8 @@ from lowvram_init.planning import explain
 
 def run(args: argparse.Namespace) -> tuple[str, int]:
     target = Target(args)
-    with target.prepared(plan_only=True) as (_, load):
-        plan, notes = load.plan, load.model.notes
+    with target.prepared(plan_only=True) as (_, _, planned):
+        plan, notes = planned.plan, planned.model.notes
     command = shlex.join(target.serve_command()) if target.is_pipeline else None
     if args.json:
         return json.dumps(explain.as_json(plan) | {"command": command}, indent=2), int(not plan.fits)

@@ -19,8 +19,9 @@ from lowvram_init.integrations.huggingface import pipelines, single
 from lowvram_init.integrations.huggingface.models import parse_dtype
 from lowvram_init.integrations.omni import entry, in_process
 from lowvram_init.integrations.plugin import LOAD_FORMAT
-from lowvram_init.loading.loader import Loader, RuntimeConfig
-from lowvram_init.model.assembly import CheckpointSet
+from lowvram_init.loading.loader import Loader
+from lowvram_init.loading.planner import LoadPlan, RuntimeConfig
+from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.planning.options import KEYS, Options
 from lowvram_init.planning.plan import Mode
 from lowvram_init.system import device as devices
@@ -29,6 +30,8 @@ OFFLOAD_FLAGS = ("enable_cpu_offload", "enable_layerwise_offload")
 
 
 class Target:
+    """A command's arguments, checked."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
         given = vars(args)
@@ -74,8 +77,8 @@ class Target:
         return config
 
     @contextlib.contextmanager
-    def prepared(self, plan_only: bool = False) -> Iterator[tuple[Any, Loader]]:
-        """The skeleton, and the load that would fill it."""
+    def prepared(self, plan_only: bool = False) -> Iterator[tuple[Any, Loader, LoadPlan]]:
+        """The skeleton, the loader that would fill it, and its plan."""
         if self.uses_omni:
             with in_process.open_worker(self.repository, **self.omni_config()) as worker:
                 yield in_process.prepare(worker, plan_only)
@@ -91,7 +94,8 @@ class Target:
             model = single.build(checkpoints, self.options, self.subfolder, self.dtype, variant)
             built = model.components[0].module
         runtime = RuntimeConfig(self.device, Mode.FIT if self.is_pipeline else Mode.WHOLE, plan_only=plan_only)
-        yield built, Loader(model, self.options, runtime, started)
+        loader = Loader(model, self.options, runtime, started)
+        yield built, loader, loader.plan()
 
     def output_file(self, name: str) -> Path:
         path = Path(name).expanduser()

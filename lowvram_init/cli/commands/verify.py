@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lowvram_init.checkpoint import exported
+from lowvram_init.checkpoint.sources import exported
 from lowvram_init.cli.commands.target import Target
 from lowvram_init.cli.probes import images
 from lowvram_init.cli.probes.activations import LayerLosses, NonFiniteCounter
@@ -35,15 +35,15 @@ def _painter(target: Target) -> Iterator[tuple[Any, LoadResult, Paint]]:
         with in_process.open_engine(target.repository, **config) as (runner, generate):
             yield runner.pipeline, runner.loaded, lambda size: generate(args.prompt, size, args.steps, args.seed)
         return
-    with target.prepared() as (pipeline, load):
-        loaded = load.run()
+    with target.prepared() as (pipeline, loader, planned):
+        loaded = loader.execute(planned)
         pipelines.wrap_call(pipeline, loaded)
         yield pipeline, loaded, lambda size: pipelines.generate(pipeline, args.prompt, size, args.steps, args.seed)
 
 
 def _reference(target: Target) -> Target:
     """The same options on the unquantized model."""
-    changes: dict[str, Any] = dict.fromkeys(("quantization", "ignore", "kernel", "cache_dir"))
+    changes: dict[str, Any] = dict.fromkeys(("quantization", "ignore", "include", "kernel", "cache_dir"))
     changes["enforce_eager"] = True  # its layers are watched one by one
     repository, named = target.repository, target.args.reference
     if exported.MANIFEST in repository.names():

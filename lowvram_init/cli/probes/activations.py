@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from lowvram_init.quant.kernels import Kernel
+from lowvram_init.quant.kernels.base import Kernel
 
 _SAMPLE = 256  # tokens, and rows of the weight
 _CALLS = 3
@@ -56,7 +56,7 @@ class LayerLosses:
             return
         x, weight = _sample(args[0].reshape(-1, args[0].shape[-1])), _sample(layer.weight.detach())
         exact = F.linear(x.float(), weight.float())
-        miss = kernel.run(x, *kernel.format.quantize(weight), None).float() - exact
+        miss = kernel.run(x, kernel.format.quantize(weight), None).float() - exact
         loss = float(miss.norm() / exact.norm().clamp_min(1e-30))
         losses.append(loss if math.isfinite(loss) else 1.0)
 

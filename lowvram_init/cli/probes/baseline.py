@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowvram_init.checkpoint.index import variants
+from lowvram_init.checkpoint.shards import variants
 from lowvram_init.cli.commands.target import Target
 from lowvram_init.integrations.huggingface import pipelines, single
 from lowvram_init.integrations.huggingface.models import stored_dtype
-from lowvram_init.model.assembly import CheckpointSet
+from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.system.phases import phase
 
 

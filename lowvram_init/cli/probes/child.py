@@ -13,7 +13,7 @@ from lowvram_init.cli.probes.probe import Probe
 from lowvram_init.errors import LowVramError, first_line
 from lowvram_init.integrations.omni import in_process
 from lowvram_init.loading.loader import LoadResult
-from lowvram_init.quant.torchao_engine import plain_tensors
+from lowvram_init.quant.formats.torchao import plain_tensors
 from lowvram_init.system import allocator, phases
 from lowvram_init.system import device as devices
 from lowvram_init.system.shortage import is_shortage
@@ -48,8 +48,8 @@ def _load(target: Target, is_stock: bool, held: contextlib.ExitStack) -> tuple[A
     if is_stock:
         modules = baseline.load(target)
         return modules, _counted(modules)
-    built, load = held.enter_context(target.prepared())
-    loaded = load.run()
+    built, loader, planned = held.enter_context(target.prepared())
+    loaded = loader.execute(planned)
     return (built, loaded), _reported(loaded)
 
 

@@ -48,6 +48,8 @@ def _contrast(image: Image.Image) -> float:
 
 @dataclass
 class Comparison:
+    """A quantized image against the original."""
+
     psnr_db: float
     opaque_fraction: float
     reference_opaque_fraction: float

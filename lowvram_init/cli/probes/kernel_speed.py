@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from lowvram_init.quant.check import LayerShape, sample_input, sample_layer
-from lowvram_init.quant.kernels import Kernel
+from lowvram_init.quant.check import sample_input, sample_layer
+from lowvram_init.quant.kernels.base import Kernel, LayerShape
 from lowvram_init.system import device as devices
 
 _SECONDS = 0.2
@@ -37,8 +37,8 @@ def shape_to_time(device: torch.device) -> LayerShape:
 @torch.no_grad()
 def relative_speed(kernel: Kernel, shape: LayerShape, device: torch.device) -> float:
     """Above 1 is faster. The input has as many tokens as the layer has inputs."""
-    codes, scales, bias = sample_layer(kernel.format, shape, device)
-    x = sample_input(kernel.format, shape, shape.in_features, device)
-    weight = kernel.format.dequantize(codes, scales, shape.dtype)
+    tensors, bias = sample_layer(kernel.format, shape, device)
+    x = sample_input(kernel, shape, shape.in_features, device)
+    weight = kernel.format.decode(tensors, shape.dtype)
     plain = _seconds_per_call(lambda: F.linear(x, weight, bias), device)
-    return plain / _seconds_per_call(lambda: kernel.run(x, codes, scales, bias), device)
+    return plain / _seconds_per_call(lambda: kernel.run(x, tensors, bias), device)

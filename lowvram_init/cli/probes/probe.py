@@ -16,6 +16,8 @@ _INTERVAL = 0.01
 
 
 class Probe:
+    """Writes a line for each sample and each phase."""
+
     def __init__(self, journal: TextIO, device: torch.device) -> None:
         self._journal, self._device = journal, device
         self._nvml = devices.nvml_gauge(device)

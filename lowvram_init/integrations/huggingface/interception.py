@@ -61,8 +61,7 @@ def deferring_from_pretrained(context: BuildContext) -> Iterator[None]:
             if threading.get_ident() != thread or context.skeleton.is_paused:
                 return stock(cls, *args, **kwargs)
             if not plain:
-                repository = context.checkpoints.repository
-                repository.fetch(repository.remote_files(kwargs.get("subfolder") or ""))
+                context.checkpoints.fetch_everything(kwargs.get("subfolder") or "")
                 with context.skeleton.paused():
                     return stock(cls, *args, **kwargs | {"use_safetensors": True})
             kwargs = {key: value for key, value in kwargs.items() if key not in (*_NOT_FOR_THE_MODEL, *_ONLY_STOCK)}

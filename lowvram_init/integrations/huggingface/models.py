@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import re
 import sys
 from collections.abc import Iterator
@@ -12,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowvram_init.checkpoint.header import StoredTensor
-from lowvram_init.checkpoint.index import Checkpoint
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.sources import Checkpoint
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import OptionError
 from lowvram_init.model.assembly import BuildContext
+from lowvram_init.model.checkpoints import read_whole
 from lowvram_init.model.model import WeightSlice
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -73,7 +73,7 @@ def build_deferred(
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    floats = [tensor for tensor in checkpoint.values() if tensor.dtype in _FLOATS]
+    floats = [tensor for tensor in checkpoint.values() if tensor.dtype in _FLOATS and not tensor.is_quantized]
     return max(floats, key=lambda tensor: tensor.nbytes).dtype if floats else torch.bfloat16
 
 
@@ -143,7 +143,8 @@ def _load_ordinarily(
     variant: str | None,
 ) -> nn.Module:
     del context.checkpoints.by_folder[repository.folder / subfolder]  # so that an export copies its files as they are
-    repository.fetch(tensor.path for tensor in checkpoint.values())
+    for tensor in checkpoint.values():
+        tensor.file.fetch()
     with context.skeleton.paused():
         model, found = type(skeleton).from_pretrained(
             repository.readable_folder / subfolder, config=skeleton.config, dtype=skeleton.config.dtype,
@@ -168,7 +169,7 @@ def _route(context: BuildContext, model: Any, names: dict[str, StoredTensor], fo
             continue
         if stored.shape != tuple(tensor.shape):
             context.audit.misfit(stored, f"but the model needs {list(tensor.shape)}")
-            context.missing.add(tensor)
+            context.audit.blamed.add(tensor)
         elif tensor in sources and _differ(context, sources[tensor], stored):
             path, _, leaf = name.rpartition(".")  # the config says tied and the file does not: transformers unties
             state[name] = nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype), tensor.requires_grad)
@@ -178,9 +179,9 @@ def _route(context: BuildContext, model: Any, names: dict[str, StoredTensor], fo
             sources.setdefault(tensor, stored)
     for name, tensor in state.items():
         optional = _matches(getattr(model, "_keys_to_ignore_on_load_missing", None), name)
-        if tensor not in sources and tensor not in context.missing and not optional:
+        if tensor not in sources and tensor not in context.audit.blamed and not optional:
             context.audit.missing(folder, name)
-            context.missing.add(tensor)
+            context.audit.blamed.add(tensor)
     # A class that is only a part of the stored model, such as its base, is known to drop the rest.
     stored_classes = getattr(model.config, "architectures", None) or [type(model).__name__]
     parts = None if type(model).__name__ in stored_classes else {name.partition(".")[0] for name in state}
@@ -192,14 +193,13 @@ def _route(context: BuildContext, model: Any, names: dict[str, StoredTensor], fo
         if tensor.is_meta:
             context.skeleton.route(tensor, [WeightSlice.whole(stored)])
         elif (
-            not context.checkpoints.headers_only
+            not context.checkpoints.plan_only
         ):  # a buffer, which the caller may use at once, or a parameter that it does
-            tensor.data = context.checkpoints.read(stored, isinstance(tensor, nn.Parameter)).to(tensor.dtype)
+            tensor.data = read_whole(stored, isinstance(tensor, nn.Parameter)).to(tensor.dtype)
 
 
 def _differ(context: BuildContext, one: StoredTensor, other: StoredTensor) -> bool:
     """Judged by their first rows, since a plan reads no whole weight."""
-    if context.checkpoints.headers_only and not (one.path.exists() and other.path.exists()):
+    if context.checkpoints.plan_only and not (one.path.exists() and other.path.exists()):
         return False
-    starts = (dataclasses.replace(t, shape=(min(t.shape[0], 8), *t.shape[1:])) for t in (one, other))
-    return not torch.equal(*(context.checkpoints.read(start).float() for start in starts))
+    return not torch.equal(*(tensor.read_rows(0, min(tensor.shape[0], 8)).float() for tensor in (one, other)))

@@ -3,19 +3,21 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from lowvram_init.checkpoint.index import variants
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.shards import variants
 from lowvram_init.errors import CheckpointError, first_line
+from lowvram_init.integrations.conventions import RECOMPUTED, annotated
 from lowvram_init.integrations.huggingface.models import build_deferred, parse_dtype
-from lowvram_init.integrations.huggingface.single import find_class, mark_sensitive, role_of
+from lowvram_init.integrations.huggingface.single import find_class, role_of
+from lowvram_init.integrations.requests import read_request
 from lowvram_init.loading.loader import LoadResult
-from lowvram_init.model.assembly import BuildContext, CheckpointSet, Parts, assemble
+from lowvram_init.model.assembly import BuildContext, Built, assemble
+from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.model.model import Model, Role
 from lowvram_init.offload.requests import rewinder
 from lowvram_init.planning.activations import Request
@@ -60,14 +62,13 @@ def build(checkpoints: CheckpointSet, options: Options, dtype: object, variant: 
         raise CheckpointError(f"No component of {repository.folder} has the variant {variant!r}. Leave it out.")
     modules: dict[str, nn.Module] = {}
 
-    def parts(context: BuildContext) -> Parts:
+    def parts(context: BuildContext) -> Built:
         with context.skeleton.building():
             for name, cls in classes.items():
                 modules[name] = build_deferred(context, cls, repository, name, wanted, chosen[name])
-        return [(name, _role(name, classes[name]), module) for name, module in modules.items()]
+        return Built([(name, _role(name, classes[name]), module) for name, module in modules.items()])
 
-    model = assemble(checkpoints, parts, options.unused)
-    mark_sensitive(model)
+    model = annotated(assemble(checkpoints, parts, (*options.unused, *RECOMPUTED)))
     try:
         pipeline = pipeline_class.from_pretrained(str(repository.readable_folder), local_files_only=True, **modules)
     except (OSError, ValueError, TypeError, KeyError) as error:
@@ -78,23 +79,8 @@ def build(checkpoints: CheckpointSet, options: Options, dtype: object, variant: 
     return pipeline, model
 
 
-def _request(arguments: Mapping[str, Any], usual: Request) -> Request:
-    def count(value: object) -> int:
-        return len(value) if isinstance(value, list | tuple) else int(value is not None)
-
-    each = arguments.get("num_images_per_prompt") or arguments.get("num_videos_per_prompt") or 1
-    return Request(
-        width=arguments.get("width") or usual.width,
-        height=arguments.get("height") or usual.height,
-        frames=arguments.get("num_frames") or 1,
-        references=count(arguments.get("image")),
-        images=max(1, count(arguments.get("prompt"))) * each,
-        guided=arguments.get("negative_prompt") is not None,
-    )
-
-
 def wrap_call(pipeline: Any, loaded: LoadResult) -> Any:
-    """Make each call of the pipeline a request that the weights give way to."""
+    """Make each call of the pipeline a request for which weights may be evicted."""
     requests, usual, base = loaded.requests, loaded.plan.request, type(pipeline)
     if requests is None or usual is None:
         return pipeline
@@ -104,7 +90,7 @@ def wrap_call(pipeline: Any, loaded: LoadResult) -> Any:
         bound = inspect.signature(base.__call__).bind(self, *args, **kwargs)
         bound.apply_defaults()
         rewind = rewinder(bound.arguments.get("generator") or torch.default_generator)
-        request = _request(bound.arguments, usual)
+        request = read_request(bound.arguments, usual)
         return self._lowvram.requests.serve(request, lambda: base.__call__(self, *args, **kwargs), rewind)
 
     pipeline._lowvram = loaded  # on the instance: a class lives until the collector runs, and would keep the weights

@@ -1,17 +1,17 @@
 """One diffusers or transformers model."""
 
+import dataclasses
 import importlib
 from pathlib import Path
 from typing import Any
 
 from lowvram_init.errors import CheckpointError
+from lowvram_init.integrations.conventions import RECOMPUTED, annotated
 from lowvram_init.integrations.huggingface.models import build_deferred, is_transformers_class, parse_dtype
-from lowvram_init.model.assembly import BuildContext, CheckpointSet, Parts, assemble
+from lowvram_init.model.assembly import BuildContext, Built, assemble
+from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.model.model import Model, Role
 from lowvram_init.planning.options import Options
-
-# vLLM-Omni's authors keep these stacks unquantized. Its models say so themselves; diffusers' have no way to.
-_SENSITIVE_STACKS = {"FluxTransformer2DModel": "transformer_blocks"}
 
 
 def find_class(library: str, name: object, named_in: Path) -> Any:
@@ -31,12 +31,6 @@ def role_of(cls: type) -> Role:
     if is_transformers_class(cls):
         return Role.ENCODER
     return Role.VAE if any(sign in cls.__name__ for sign in ("Autoencoder", "VQ", "VAE")) else Role.DIT
-
-
-def mark_sensitive(model: Model) -> None:
-    for component in model.components:
-        if stack := _SENSITIVE_STACKS.get(type(component.module).__name__):
-            component.sensitive = set(component.module.get_submodule(stack).modules())
 
 
 def model_class(checkpoints: CheckpointSet, subfolder: str, variant: str | None) -> Any:
@@ -62,12 +56,10 @@ def build(checkpoints: CheckpointSet, options: Options, subfolder: str, dtype: o
     wanted = parse_dtype(dtype)
     cls = model_class(checkpoints, subfolder, variant)
 
-    def parts(context: BuildContext) -> Parts:
+    def parts(context: BuildContext) -> Built:
         with context.skeleton.building():
             module = build_deferred(context, cls, checkpoints.repository, subfolder, wanted, variant)
-        return [(Path(subfolder).name or "model", role_of(cls), module)]
+        return Built([(Path(subfolder).name or "model", role_of(cls), module)])
 
-    model = assemble(checkpoints, parts, options.unused)
-    model.is_pipeline = False
-    mark_sensitive(model)
-    return model
+    model = assemble(checkpoints, parts, (*options.unused, *RECOMPUTED))
+    return annotated(dataclasses.replace(model, is_pipeline=False))

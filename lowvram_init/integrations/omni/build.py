@@ -1,6 +1,7 @@
 """Build a vLLM-Omni pipeline with its own constructor, and route its checkpoints with its own `load_weights`."""
 
 import contextlib
+import dataclasses
 import fnmatch
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,16 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm_omni.diffusion import registry
 from vllm_omni.diffusion.offloader.module_collector import ModuleDiscovery
 
-from lowvram_init.checkpoint.header import StoredTensor
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import CheckpointError
+from lowvram_init.integrations.conventions import RECOMPUTED, annotated
 from lowvram_init.integrations.huggingface.interception import deferring_from_pretrained, refusing_remote_code
 from lowvram_init.integrations.huggingface.models import default_dtype
-from lowvram_init.integrations.omni.linears import VllmLinears, mark_sensitive
+from lowvram_init.integrations.omni.linears import VllmLinears, sensitive_layers
 from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
-from lowvram_init.model.assembly import BuildContext, CheckpointSet, Parts, assemble
+from lowvram_init.model.assembly import BuildContext, Built, assemble
 from lowvram_init.model.audit import absent_sources
+from lowvram_init.model.checkpoints import CheckpointSet, read_whole
 from lowvram_init.model.model import Model, Role
 from lowvram_init.model.tracing import Routes, area, trace_load_weights
 from lowvram_init.planning.options import Options
@@ -31,38 +34,36 @@ def build(
     """`loader` is upstream's. `custom` names a pipeline class outside the registry."""
     built: list[Any] = []
 
-    def parts(context: BuildContext) -> Parts:
+    def parts(context: BuildContext) -> Built:
         built.clear()
         with default_dtype(loader.od_config.dtype):
             # Wan's fast path tests its kernels where the VAE is, so the runner installs it after the load.
             fast_path_later = patched(registry, "_apply_wan_vae_fastpath_if_enabled", lambda *args: None)
             with context.skeleton.building(), deferring_from_pretrained(context), fast_path_later:
                 built.append(loader._init_from_load_format(load_format, CPU, custom))
-            _Router(context, built[0], loader.od_config.parallel_config).run()
+            routes = _Router(context, built[0], loader.od_config.parallel_config).run()
         found = ModuleDiscovery.discover(built[0])
         dit_names, dits = found.outermost_dits()
-        return [
+        components = [
             *((name, Role.ENCODER, module) for name, module in zip(found.encoder_names, found.encoders, strict=True)),
             *((name, Role.VAE, module) for name, module in zip(found.vae_names, found.vaes, strict=True)),
             *((name, Role.DIT, module) for name, module in zip(dit_names, dits, strict=True)),
             ("other", Role.OTHER, built[0]),
         ]
+        return Built(components, frozenset(routes.real_targets), frozenset(routes.whole_sources))
 
+    unused = (*options.unused, *RECOMPUTED)
     with contextlib.nullcontext() if loader.od_config.trust_remote_code else refusing_remote_code():
         try:
-            model = assemble(checkpoints, parts, options.unused)
+            model = assemble(checkpoints, parts, unused)
         except CheckpointError as error:
             # A constructor that opens files by itself does not say which, so it gets them all.
-            remote = checkpoints.repository.remote_files()
-            if not remote or checkpoints.headers_only or not isinstance(error.__cause__, OSError | ValueError):
+            may_lack_a_file = isinstance(error.__cause__, OSError | ValueError) and not checkpoints.plan_only
+            if not (may_lack_a_file and checkpoints.fetch_everything()):
                 raise
-            checkpoints.repository.fetch(remote)
-            model = assemble(checkpoints, parts, options.unused)
-    model.linears, model.kernels = VllmLinears(), VLLM_KERNELS
-    for component in model.components:
-        if component.role is Role.DIT:
-            mark_sensitive(component)
-    return built[0], model
+            model = assemble(checkpoints, parts, unused)
+    sensitive = frozenset(m for c in model.components if c.role is Role.DIT for m in sensitive_layers(c.module))
+    return built[0], annotated(dataclasses.replace(model, linears=VllmLinears(), kernels=VLLM_KERNELS), sensitive)
 
 
 class _Router:
@@ -79,21 +80,18 @@ class _Router:
                 if any(fnmatch.fnmatchcase(name, pattern) for pattern in source.weight_name_patterns or ["*"]):
                     self.sources[source.prefix + name] = stored
 
-    def run(self) -> None:
-        context = self.context
-        routes = trace_load_weights(
-            self.pipeline, self.pipeline.load_weights, self.sources, context.whole, context.checkpoints.read
-        )
-        context.real |= routes.real_targets
-        context.whole_sources |= routes.whole_sources
+    def run(self) -> Routes:
+        pipeline, context = self.pipeline, self.context
+        routes = trace_load_weights(pipeline, pipeline.load_weights, self.sources, context.whole_sources, read_whole)
         for tensor, slices in routes.slices.items():
             context.skeleton.slices[tensor] = list(slices.values())
         if routes.whole_sources or routes.real_targets:
-            return  # this construction will be thrown away
+            return routes  # this construction will be thrown away
         self._audit_sources(routes)
         self._audit_parameters(routes)
         if routes.failure is not None:
             raise routes.failure
+        return routes
 
     def _prefix(self, name: str) -> str | None:
         return max((prefix for prefix in self.folders if name.startswith(prefix)), key=len, default=None)
@@ -101,38 +99,39 @@ class _Router:
     def _audit_sources(self, routes: Routes) -> None:
         audit, ranks = self.context.audit, self.parallel.tensor_parallel_size
         sliced = {layer.weight for layer in self.pipeline.modules() if isinstance(layer, LinearBase)}
-        used: dict[StoredTensor, dict[tuple[int, int], int]] = {}
-        exact: set[StoredTensor] = set()
+        used: dict[object, dict[tuple[int, int], int]] = {}  # by source: the area taken at each corner
+        exact: set[object] = set()
         for tensor, slices in routes.slices.items():
-            for weight_slice in slices.values():
-                if isinstance(weight_slice.source, StoredTensor):
-                    corner = (weight_slice.source_row, weight_slice.source_column)
-                    used.setdefault(weight_slice.source, {})[corner] = weight_slice.rows * weight_slice.columns
-                    exact.update([weight_slice.source] if ranks == 1 or tensor in sliced else [])
+            for part in slices.values():
+                if isinstance(part.source, StoredTensor):
+                    used.setdefault(part.source.identity, {})[part.source_row, part.source_column] = part.box.area
+                    exact.update([part.source.identity] if ranks == 1 or tensor in sliced else [])
         for name, stored in self.sources.items():
             prefix, why = self._prefix(name) or "", routes.rejected.get(name)
-            if why is not None and not why.startswith(("KeyError", "ValueError: There is no")):
+            if why is not None and not _is_unknown_name(why):
                 audit.misfit(stored, f"which the model refuses ({why})")
-            elif stored in exact:
+            elif stored.identity in exact:
                 # vLLM's loaders cut what they need from a tensor that is too large, and say nothing.
-                shares, rest = divmod(stored.nbytes // stored.dtype.itemsize, sum(used[stored].values()))
+                shares, rest = divmod(stored.numel, sum(used[stored.identity].values()))
                 if rest or ranks % shares:
                     audit.misfit(stored, "which is larger than the layer that it goes to")
-            elif stored not in used and (why or not self._may_drop(name, prefix, routes)):
+            elif stored.identity not in used and (why or not self._may_drop(name, prefix, routes)):
                 audit.surplus(stored, prefix.rstrip("."))
 
     def _may_drop(self, name: str, prefix: str, routes: Routes) -> bool:
         # A checkpoint at the root holds several models, and a pipeline stage only some blocks.
         shared = not prefix or self.parallel.pipeline_parallel_size > 1
-        return shared or name in self.context.whole or routes.failure is not None
+        return shared or name in self.context.whole_sources or routes.failure is not None
 
     def _audit_parameters(self, routes: Routes) -> None:
         context = self.context
         parameters: dict[str, Tensor] = dict(self.pipeline.named_parameters())
-        names = {stored: name for name, stored in self.sources.items()}
+        names = {stored.identity: name for name, stored in self.sources.items()}
         sources = {
             name: [
-                names[p.source] for p in routes.slices.get(tensor, {}).values() if isinstance(p.source, StoredTensor)
+                names[p.source.identity]
+                for p in routes.slices.get(tensor, {}).values()
+                if isinstance(p.source, StoredTensor)
             ]
             for name, tensor in parameters.items()
         }
@@ -144,7 +143,7 @@ class _Router:
                 or (not covered and self._has_other_values(name, tensor, routes))
             ):
                 continue
-            context.missing.add(tensor)
+            context.audit.blamed.add(tensor)
             for absent in absent_sources(name, sources) or [f"{name} (a part of it)" if covered else name]:
                 if absent not in routes.rejected:
                     context.audit.missing(self.folders[prefix], absent.removeprefix(prefix))
@@ -156,6 +155,11 @@ class _Router:
         if tensor.is_meta:
             return skeleton.number_of(tensor) in skeleton.written
         return routes.reported is None or name in routes.reported or skeleton.number_of(tensor) is None
+
+
+def _is_unknown_name(rejection: str) -> bool:
+    """A lookup in a dict of parameters, or vLLM's `AutoWeightsLoader`."""
+    return rejection.startswith(("KeyError", "ValueError: There is no"))
 
 
 def move_tables(pipeline: nn.Module, device: Any) -> None:

@@ -77,7 +77,7 @@ def read_quantization(value: Any) -> Any:
 
 
 def in_upstream_form(value: Any) -> Any:
-    from lowvram_init.quant.torchao_engine import is_torchao_config
+    from lowvram_init.quant.formats.torchao import is_torchao_config
 
     def one(item: Any) -> Any:
         if is_torchao_config(item):
@@ -169,8 +169,8 @@ def _asks_for_lowvram(kwargs: Mapping[str, Any]) -> bool:
 
 def _readable(model: Any, kwargs: dict[str, Any]) -> Any:
     """Folders that lowvram takes and upstream's own readers do not: `~`, a cache entry, byte-order marks."""
-    from lowvram_init.checkpoint.index import refuse_quantized_components
     from lowvram_init.checkpoint.repository import Repository
+    from lowvram_init.integrations.omni.folders import refuse_quantized_components
 
     local = os.path.exists(os.path.expanduser(model)) or str(model).startswith(("/", ".", "~"))
     if not local:
@@ -190,8 +190,8 @@ def _without_weights(model: str, kwargs: dict[str, Any]) -> str:
     """
     from vllm import envs
 
-    from lowvram_init.checkpoint.index import refuse_quantized_components
     from lowvram_init.checkpoint.repository import Repository
+    from lowvram_init.integrations.omni.folders import refuse_quantized_components
 
     if "://" in model or envs.VLLM_USE_MODELSCOPE:
         return model

@@ -6,13 +6,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lowvram_init.checkpoint.index import refuse_quantized_components
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError, UnsupportedError, first_line
 from lowvram_init.integrations.omni import entry, seams
 from lowvram_init.integrations.omni.cardless import cpu_as_platform
+from lowvram_init.integrations.omni.folders import refuse_quantized_components
 from lowvram_init.integrations.plugin import LOAD_FORMAT
 from lowvram_init.loading.loader import Loader
+from lowvram_init.loading.planner import LoadPlan
 from lowvram_init.planning.activations import Request
 
 
@@ -56,14 +57,14 @@ def open_worker(repository: Repository, stock: bool = False, **config: Any) -> I
             worker.shutdown()
 
 
-def prepare(worker: Any, plan_only: bool) -> tuple[Any, Loader]:
+def prepare(worker: Any, plan_only: bool) -> tuple[Any, Loader, LoadPlan]:
     from vllm.config import set_current_vllm_config
     from vllm_omni.diffusion.forward_context import set_forward_context
 
     context = set_forward_context(vllm_config=worker.vllm_config, omni_diffusion_config=worker.od_config)
     with context, set_current_vllm_config(worker.vllm_config):
-        pipeline, load = worker.model_runner.prepare(plan_only=plan_only)
-    return pipeline, load
+        pipeline, load, planned = worker.model_runner.prepare(plan_only=plan_only)
+    return pipeline, load, planned
 
 
 @contextlib.contextmanager

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm_omni.quantization.component_config import ComponentQuantizationConfig
 
-from lowvram_init.model.model import Component
-from lowvram_init.quant.kernels import Kernel
+from lowvram_init.quant.kernels.base import Kernel
 from lowvram_init.quant.linear import TorchLinears
 
 
@@ -35,30 +35,34 @@ class QuantizeLater(ComponentQuantizationConfig):
 
 
 class KernelMethod(LinearMethodBase):
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    """Multiplies through one of our kernels."""
+
+    def __init__(self, kernel: Kernel, names: tuple[str, ...]) -> None:
+        self.kernel, self.names = kernel, names
 
     def create_weights(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("lowvram gives a layer its method after loading it")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.kernel.run(x, layer.weight, layer.weight_scale, bias)
+        return self.kernel.run(x, [getattr(layer, name) for name in self.names], bias)
 
 
 class VllmLinears(TorchLinears):
+    """Also knows `LinearBase`."""
+
     def is_linear(self, module: nn.Module) -> bool:
         if isinstance(module, LinearBase):
             return type(module.quant_method) in (UnquantizedLinearMethod, KernelMethod)
         return super().is_linear(module)
 
-    def use_kernel(self, layer: nn.Module, kernel: Kernel) -> None:
+    def use_kernel(self, layer: nn.Module, kernel: Kernel, names: tuple[str, ...], dtype: torch.dtype) -> None:
         if isinstance(layer, LinearBase):
-            layer.quant_method = KernelMethod(kernel)
+            layer.quant_method = KernelMethod(kernel, names)
         else:
-            super().use_kernel(layer, kernel)
+            super().use_kernel(layer, kernel, names, dtype)
 
 
-def mark_sensitive(dit: Component) -> None:
-    layers = [module for module in dit.module.modules() if isinstance(module, LinearBase)]
-    if any(layer.quant_config is not None for layer in layers):  # else the DiT takes no config, and marks nothing
-        dit.sensitive = {layer for layer in layers if layer.quant_config is None}
+def sensitive_layers(dit: nn.Module) -> list[nn.Module]:
+    layers = [module for module in dit.modules() if isinstance(module, LinearBase)]
+    withheld = [layer for layer in layers if layer.quant_config is None]
+    return withheld if len(withheld) < len(layers) else []  # else the DiT takes no config, and marks nothing

@@ -15,14 +15,16 @@ from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineL
 from vllm_omni.diffusion.worker import diffusion_model_runner as upstream
 from vllm_omni.errors import OmniClientError
 
-from lowvram_init.checkpoint import exported
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.sources import exported
 from lowvram_init.errors import BudgetError, UnsupportedError
 from lowvram_init.integrations.omni import entry, graphs, lora, offload, seams, settings, sleep
 from lowvram_init.integrations.omni.build import build, move_tables
 from lowvram_init.integrations.omni.linears import QuantizeLater
+from lowvram_init.integrations.requests import read_request
 from lowvram_init.loading.loader import Loader, LoadResult
-from lowvram_init.model.assembly import CheckpointSet
+from lowvram_init.loading.planner import LoadPlan
+from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.model.model import Model, Role
 from lowvram_init.offload.requests import rewinder
 from lowvram_init.planning.activations import Request
@@ -33,6 +35,8 @@ _NO_RETRY_MARGIN = 1.25  # on the estimate, where running out cannot be repaired
 
 
 class LowVramRunner(upstream.DiffusionModelRunner):
+    """Loads through our loader, and makes room for each request."""
+
     # For `lowvram verify`, whose engine hides its runner.
     live: ClassVar["weakref.WeakSet[LowVramRunner]"] = weakref.WeakSet()
 
@@ -48,27 +52,26 @@ class LowVramRunner(upstream.DiffusionModelRunner):
 
     def prepare(
         self, load_format: str = "default", custom: str | None = None, plan_only: bool = False
-    ) -> tuple[Any, Loader]:
-        """The pipeline's skeleton and its plan."""
+    ) -> tuple[Any, Loader, LoadPlan]:
+        """The pipeline's skeleton, its loader and its plan."""
         started, config = time.perf_counter(), self.od_config
         repository = self.repository or entry.open_repository(config)
         if self.options.quantization or exported.MANIFEST in repository.names():
             config.quantization_config = QuantizeLater()
         graphs.turn_off(config)
         loader = DiffusersPipelineLoader(LoadConfig(), config)
-        pipeline, model = build(
-            loader, CheckpointSet(repository, headers_only=plan_only), self.options, load_format, custom
-        )
-        lora.fuse_distilled(loader, pipeline, model)
+        pipeline, model = build(loader, CheckpointSet(repository, plan_only), self.options, load_format, custom)
+        model = lora.fuse_distilled(loader, pipeline, model)
         runtime = dataclasses.replace(settings.read_runtime(config, self.device), plan_only=plan_only)
         load = Loader(model, self.options, runtime, started)
-        if runtime.mode is Mode.WHOLE and not load.plan.fits_card:
+        planned = load.plan()
+        if runtime.mode is Mode.WHOLE and not planned.plan.fits_card:
             raise UnsupportedError(
                 "Whole-model compilation (--diffusion-compile-granularity full) needs every weight to stay on the "
                 "card, and here some must stream. Use regional, the default."
             )
         loader._apply_skip_softmax_calibration(pipeline)
-        return pipeline, load
+        return pipeline, load, planned
 
     def load_model(
         self,
@@ -139,15 +142,11 @@ class LowVramRunner(upstream.DiffusionModelRunner):
     def _request(self, req: Any) -> Request:
         assert self.loaded is not None and self.loaded.plan.request is not None
         params, usual = req.sampling_params, self.loaded.plan.request
-        pictures = (req.prompt.get("multi_modal_data") or {}).get("image") if isinstance(req.prompt, dict) else None
-        return Request(
-            width=params.width or usual.width,
-            height=params.height or usual.height,
-            frames=(params.num_frames or usual.frames) if usual.frames > 1 or (params.num_frames or 0) > 1 else 1,
-            references=len(pictures) if isinstance(pictures, list | tuple) else int(pictures is not None),
-            images=max(1, params.num_outputs_per_prompt or 1),
-            guided=(params.true_cfg_scale or 1) > 1,
-        )
+        prompt = req.prompt if isinstance(req.prompt, dict) else {}
+        arguments = {name: getattr(params, name) for name in ("width", "height", "num_frames", "true_cfg_scale")}
+        arguments["negative_prompt"] = prompt.get("negative_prompt")
+        arguments["image"] = (prompt.get("multi_modal_data") or {}).get("image")
+        return read_request(arguments | {"num_images_per_prompt": params.num_outputs_per_prompt}, usual)
 
 
 def _together(requests: Sequence[Request]) -> Request:
@@ -165,12 +164,12 @@ class _Loader:
 
     def load_model(self, load_format: str, custom_pipeline_name: str | None, **placement: Any) -> Any:
         runner = self._runner
-        pipeline, load = runner.prepare(load_format or "default", custom_pipeline_name)
-        runner.loaded = load.run()
+        pipeline, load, planned = runner.prepare(load_format or "default", custom_pipeline_name)
+        runner.loaded = load.execute(planned)
         weakref.finalize(runner, runner.loaded.cap.lift).atexit = False
-        self.model = load.model
-        if load.plan.mode.is_upstream_offload:
-            self.homes = offload.prepare(runner.od_config, pipeline, load.model, load.plan)
+        self.model = planned.model
+        if planned.plan.mode.is_upstream_offload:
+            self.homes = offload.prepare(runner.od_config, pipeline, planned.model, runner.loaded.plan)
         else:
             move_tables(pipeline, runner.device)
         for module in pipeline.modules():
@@ -178,7 +177,7 @@ class _Loader:
             if isinstance(method, QuantizeMethodBase) and not isinstance(module, LinearBase):  # such as experts
                 method.process_weights_after_loading(module)
         registry._apply_wan_vae_fastpath_if_enabled(pipeline, runner.od_config)
-        for vae in (component.module for component in load.model.components if component.role is Role.VAE):
+        for vae in (component.module for component in planned.model.components if component.role is Role.VAE):
             if hasattr(vae, "_tiled_decode_adaptive"):  # it would hide running out of memory, and change pixels
                 vae._tiled_decode_adaptive = vae.tiled_decode
         return pipeline.eval()

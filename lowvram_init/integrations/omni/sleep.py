@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowvram_init.errors import UnsupportedError
-from lowvram_init.quant.torchao_engine import plain_tensors
+from lowvram_init.quant.formats.torchao import plain_tensors
 from lowvram_init.system import allocator
 
 

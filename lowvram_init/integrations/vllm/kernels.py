@@ -1,10 +1,12 @@
 """vLLM's CUTLASS and Triton W8A8 kernels, on the stored layout."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from lowvram_init.quant.formats import FP8, INT8, Format
-from lowvram_init.quant.kernels import Kernel
+from lowvram_init.quant.kernels.base import Kernel
 
 
 # One opaque operator, so that torch.compile never has to trace vLLM's launchers.
@@ -32,11 +34,12 @@ def _(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, fp8: bool, 
 def _kernel(name: str, format: Format, oldest: tuple[int, int], gone_from: tuple[int, int] = (99, 0)) -> Kernel:
     fp8, triton = format is FP8, name == "triton"
 
-    def run(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    def run(x: Tensor, tensors: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+        codes, scales = tensors
         out = _w8a8(x.reshape(-1, x.shape[-1]).contiguous(), codes, scales, bias, fp8, triton)
         return out.view(*x.shape[:-1], codes.shape[0])
 
-    return Kernel(name, format, run, oldest, gone_from, nvidia_only=True, multiple=16)
+    return Kernel(name, format, run, format, oldest, gone_from, nvidia_only=True, multiple=16)
 
 
 # docs/kernels.md gives the source of each range.

@@ -13,10 +13,12 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from lowvram_init.checkpoint.header import StoredTensor
+    from lowvram_init.checkpoint.stored import StoredTensor
 
 
 class LowVramLoader(DefaultModelLoader):
+    """vLLM's default loader, with the reading replaced."""
+
     # This module is imported by every vLLM process, so the rest of the package is imported where it is used.
     counter_before_loading_weights: float
 
@@ -34,9 +36,9 @@ class LowVramLoader(DefaultModelLoader):
         self._watch.summarize(time.perf_counter() - started)
 
     def _open(self, source: Any) -> list[StoredTensor]:
-        from lowvram_init.checkpoint import exported
-        from lowvram_init.checkpoint.index import open_checkpoint
+        from lowvram_init.checkpoint import foreign, shards
         from lowvram_init.checkpoint.repository import Repository
+        from lowvram_init.checkpoint.sources import exported
         from lowvram_init.errors import UnsupportedError
 
         repository = Repository(source.model_or_path, source.revision, self.load_config.download_dir)
@@ -45,8 +47,13 @@ class LowVramLoader(DefaultModelLoader):
             raise UnsupportedError(f"{repository.name} is an export, which plain vLLM cannot run. Serve the original.")
         # vLLM's own methods read quantized checkpoints. With none chosen, scales would be dropped.
         quantized = not hasattr(self, "_watch") or self._watch.expects_quantized_checkpoint
-        found = open_checkpoint(repository, subfolder, patterns=patterns, allow_quantized=quantized)
-        repository.fetch(tensor.path for tensor in found.values())
+        found = shards.read_headers(repository, subfolder, patterns=patterns).tensors
+        if not quantized:
+            if (config := repository.folder / subfolder / "config.json").exists():
+                foreign.refuse_quantized_config(config, repository.read_json(config))
+            foreign.refuse_quantized_tensors(found)
+        for tensor in found.values():
+            tensor.file.fetch()
         return list(found.values())
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, Tensor]]:
@@ -62,12 +69,13 @@ class LowVramLoader(DefaultModelLoader):
 
     def _read(self, tensors: list[StoredTensor], prefix: str) -> Generator[tuple[str, Tensor], None, None]:
         """In file order, with one tensor read ahead: at most three are in memory."""
-        from lowvram_init.checkpoint.reader import Reader
-        from lowvram_init.loading.chunks import all_finite, non_finite
+        from lowvram_init.checkpoint.files import close_idle_files
+        from lowvram_init.model.checkpoints import non_finite
+        from lowvram_init.quant.formats.base import all_finite
         from lowvram_init.system.log import ByteProgress
 
         def read(tensor: StoredTensor) -> Tensor:
-            values = reader.read(tensor)
+            values = tensor.read()
             wide = values.is_floating_point() and values.element_size() > 1
             # Some checkpoints store masks and bounds with infinities in them, but never under these names.
             if wide and tensor.name.endswith(("weight", "bias", "scale")) and not all_finite(values):
@@ -76,10 +84,11 @@ class LowVramLoader(DefaultModelLoader):
 
         total = sum(tensor.nbytes for tensor in tensors)
         with (
-            contextlib.closing(Reader()) as reader,
+            contextlib.ExitStack() as cleanup,
             ThreadPoolExecutor(1, "lowvram-read") as ahead,
             ByteProgress(total) as progress,
         ):
+            cleanup.callback(close_idle_files)
             coming = [ahead.submit(read, tensor) for tensor in tensors[:1]]
             for index, tensor in enumerate(tensors):
                 values = coming.pop().result()

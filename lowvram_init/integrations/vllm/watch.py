@@ -15,7 +15,7 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
 )
 
-from lowvram_init.checkpoint.header import StoredTensor
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import CheckpointError, first_line
 from lowvram_init.loading.report import ComponentReport, Report
 from lowvram_init.model.audit import Audit, absent_sources
@@ -32,6 +32,8 @@ def _is_shape_mismatch(error: RuntimeError) -> bool:
 
 
 class Watch:
+    """Stands around one `load_weights`."""
+
     def __init__(self, model: nn.Module, model_config: Any) -> None:
         self._model, self._folder = model, Path(model_config.model)
         methods = (getattr(module, "quant_method", None) for module in model.modules())

@@ -5,50 +5,31 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from lowvram_init.checkpoint import exported, foreign
-from lowvram_init.checkpoint.header import DOWNLOAD_AGAIN, StoredTensor
+from lowvram_init.checkpoint import foreign
+from lowvram_init.checkpoint.files import DOWNLOAD_AGAIN
+from lowvram_init.checkpoint.header import Header, parse_header
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError, listed
-
-Checkpoint = dict[str, StoredTensor]
 
 _USUAL_STEMS = ("diffusion_pytorch_model", "model")
 _SHARD = re.compile(r"-(\d+)-of-(\d+)")
 _INDEX = re.compile(r"(.+?)(?:\.(\w+))?\.safetensors\.index(?:\.(\w+))?\.json")
 
 
-def open_checkpoint(
-    repository: Repository,
-    subfolder: str = "",
-    variant: str | None = None,
-    *,
-    patterns: Sequence[str] | None = None,
-    allow_quantized: bool = False,
-) -> Checkpoint:
-    """The tensors of one model, in file order. `patterns` name the files outright, where a model does that."""
+def read_headers(
+    repository: Repository, subfolder: str = "", variant: str | None = None, patterns: Sequence[str] | None = None
+) -> Header:
+    """The tensors of one model, as they are stored. `patterns` name the files outright, where a model does that."""
     folder = repository.folder / subfolder
-    names = repository.names(subfolder)
-    if exported.WEIGHTS in names:
-        return exported.open_export(repository, folder)
-    if "config.json" in names and not allow_quantized:
-        foreign.refuse_quantized_config(folder / "config.json", repository.read_json(folder / "config.json"))
     weight_map: dict[str, str] = {}
-    files = _matching(repository, subfolder, patterns) if patterns else _choose(folder, names, variant)
+    if patterns:
+        files = _matching(repository, subfolder, patterns)
+    else:
+        files = _choose(folder, repository.names(subfolder), variant)
     if _INDEX.fullmatch(files[0]):
         weight_map = _read_index(repository, folder / files[0])
         files = sorted(set(weight_map.values()))
-    tensors = _gather(repository, folder, files, weight_map)
-    if not allow_quantized:
-        foreign.refuse_quantized_tensors(tensors)
-    return tensors
-
-
-def refuse_quantized_components(repository: Repository) -> None:
-    """For a framework that reads the configs before we do, and would trip over another tool's quantization."""
-    if "model_index.json" in repository.names():
-        for name in repository.read_json(repository.folder / "model_index.json"):
-            if name.isidentifier() and (path := repository.folder / name / "config.json").exists():
-                foreign.refuse_quantized_config(path, repository.read_json(path))
+    return _gather(repository, folder, files, weight_map)
 
 
 def variants(names: Sequence[str]) -> set[str | None]:
@@ -121,20 +102,24 @@ def _read_index(repository: Repository, path: Path) -> dict[str, str]:
     return weight_map
 
 
-def _gather(repository: Repository, folder: Path, files: Sequence[str], weight_map: dict[str, str]) -> Checkpoint:
-    tensors: Checkpoint = {}
+def _gather(repository: Repository, folder: Path, files: Sequence[str], weight_map: dict[str, str]) -> Header:
+    tensors, metadata = header = Header({}, {})
+    promised: dict[str, list[str]] = {}
+    for name, home in weight_map.items():
+        promised.setdefault(home, []).append(name)
     problems = []
     for file in files:
         try:
-            found = repository.read_header(folder / file)
+            found, own_metadata = parse_header(repository.open_file(folder / file))
         except CheckpointError as error:
             problems.append(str(error))
             continue
         problems += [
             f"{folder / file} lacks the tensor {name!r}, which the index puts there. {DOWNLOAD_AGAIN}"
-            for name, home in weight_map.items()
-            if home == file and name not in found
+            for name in promised.get(file, ())
+            if name not in found
         ]
+        metadata.update(own_metadata)
         for name, tensor in found.items():
             if weight_map.get(name, file) != file:
                 continue  # a stale copy: the index knows better
@@ -143,4 +128,4 @@ def _gather(repository: Repository, folder: Path, files: Sequence[str], weight_m
             tensors[name] = tensor
     if problems:
         raise CheckpointError(problems[0] if len(problems) == 1 else f"{folder} cannot be loaded:{listed(problems)}")
-    return tensors
+    return header

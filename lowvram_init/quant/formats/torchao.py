@@ -1,7 +1,7 @@
-"""Any other format, through a torchao config that is applied to one layer at a time."""
+"""Any format of torchao's, through a config that is applied to one layer at a time."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lowvram_init.errors import OptionError, first_line
+from lowvram_init.quant.formats.base import Format, TensorSpec
 
 
 def is_torchao_config(value: object) -> bool:
@@ -25,8 +26,12 @@ def plain_tensors(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
-@dataclass(eq=False)
-class TorchaoScheme:
+@dataclass(frozen=True, eq=False)
+class Torchao(Format):
+    """The layer's `weight` becomes one of torchao's tensor subclasses, which brings its own kernels."""
+
+    needs_whole_layer = True
+
     config: Any
     _sizes: dict[tuple[torch.Size, torch.dtype], int] = field(default_factory=dict)
 
@@ -34,7 +39,13 @@ class TorchaoScheme:
     def name(self) -> str:
         return type(self.config).__name__
 
-    def quantize(self, weight: Tensor) -> nn.Parameter:
+    def tensors(self, rows: int, columns: int) -> tuple[TensorSpec, ...]:
+        return (TensorSpec("weight", (rows, columns), torch.int8),)  # what is inside it is torchao's business
+
+    def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        return tensors[0].dequantize().to(dtype)
+
+    def quantize_layer(self, weight: Tensor) -> nn.Parameter:
         from torchao.quantization import quantize_
 
         layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
@@ -48,10 +59,10 @@ class TorchaoScheme:
             ) from error
         return layer.weight
 
-    def nbytes(self, like: Tensor, device: torch.device) -> int:
+    def nbytes(self, weight: Tensor, device: torch.device) -> int:
         """A config does not tell its size, so one layer of each shape is quantized to find it."""
-        key = (like.shape, like.dtype)
+        key = (weight.shape, weight.dtype)
         if key not in self._sizes:
-            trial = self.quantize(torch.ones(like.shape, dtype=like.dtype, device=device))
+            trial = self.quantize_layer(torch.ones(weight.shape, dtype=weight.dtype, device=device))
             self._sizes[key] = sum(tensor.nbytes for tensor in plain_tensors(trial))
         return self._sizes[key]

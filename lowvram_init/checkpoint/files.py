@@ -1,0 +1,161 @@
+"""A file of weights, with one identity from the reading of its header to its last use."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import resource
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from lowvram_init.errors import CheckpointError
+
+DOWNLOAD_AGAIN = "Download the file again."
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous host tensor, which must outlive the view."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+class _Descriptor:
+    """Closed with its last reference, so that no thread loses it in mid-read."""
+
+    def __init__(self, path: Path) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number)
+        os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+
+
+class WeightFile:
+    """Read by position, from any number of threads: unlike page faults, such reads stay large on a network mount."""
+
+    def __init__(
+        self,
+        path: Path,
+        size: int,
+        download: Callable[[], None] | None = None,
+        read_remote: Callable[[int, int], bytes] | None = None,
+    ) -> None:
+        """The two functions are for a file that is still on the Hub."""
+        self.path, self.size = path, size
+        self._download, self._read_remote = download, read_remote
+        self._identity = None if download else _identity(path.stat())
+        self._held: _Descriptor | None = None
+        self._mapping: mmap.mmap | None = None
+        # What its source knows of it:
+        self.best_mapped = False  # its bytes are final, so weights that are off the card should stay in it
+        self.trusted = False  # it was checked for NaN when it was written
+
+    @property
+    def is_remote(self) -> bool:
+        return self._identity is None
+
+    def fetch(self) -> None:
+        if self._identity is None and self._download:
+            self._download()
+            self._identity = _identity(self.path.stat())
+
+    @property
+    def fingerprint(self) -> list[object]:
+        """Changes when the contents do. A Hub snapshot's path names its commit, and so its bytes."""
+        if self._download or (self.path.is_symlink() and "snapshots" in self.path.parts):
+            return [str(self.path)]
+        status = self.path.stat()
+        return [str(self.path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+    def read(self, offset: int, count: int) -> bytes:
+        """A few bytes, such as a header's, for which the file is not downloaded."""
+        count = max(0, min(count, self.size - offset))
+        if count and self.is_remote and self._read_remote:
+            return self._read_remote(offset, count)
+        data = bytearray(count)
+        self.read_into(memoryview(data), offset)
+        return bytes(data)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        done = 0
+        try:
+            while done < len(buffer):
+                descriptor = self._descriptor()
+                count = os.preadv(descriptor.number, [buffer[done:]], offset + done)
+                if not count:
+                    raise self._changed()
+                done += count
+        except OSError as error:
+            raise self._failed(error) from error
+
+    def map(self) -> mmap.mmap:
+        """The file's own pages, which the system can reclaim. Writes never reach the file."""
+        if self._mapping is None:
+            self.hold()
+            try:
+                descriptor = self._descriptor()
+                flags = mmap.MAP_PRIVATE | _MAP_NORESERVE  # or a file larger than the host would be refused
+                self._mapping = mmap.mmap(descriptor.number, 0, flags=flags)
+            except OSError as error:
+                raise self._failed(error) from error
+            with contextlib.suppress(OSError):  # where it works, page faults then read megabytes at a time
+                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        return self._mapping
+
+    def hold(self) -> None:
+        """Keep it open, for a use after the load. Deleting it or replacing it by rename is then harmless."""
+        _allow_more_open_files()
+        try:
+            self._held = self._descriptor()
+        except OSError as error:
+            raise self._failed(error) from error
+
+    def check_unchanged(self) -> None:
+        try:
+            descriptor = self._descriptor()
+        except OSError as error:
+            raise self._failed(error) from error
+        if _identity(os.fstat(descriptor.number)) != self._identity:
+            raise self._changed()
+
+    def _descriptor(self) -> _Descriptor:
+        return self._held or _recently_opened(self)
+
+    def _open(self) -> _Descriptor:
+        self.fetch()
+        descriptor = _Descriptor(self.path)
+        if _identity(os.fstat(descriptor.number)) != self._identity:
+            raise self._changed()
+        return descriptor
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self.path} was overwritten or cut off while the model was using it. Load the model again. To replace a "
+            "file that is in use, write the new one under another name and rename it."
+        )
+
+    def _failed(self, error: OSError) -> CheckpointError:
+        return CheckpointError(f"Reading {self.path} failed ({error}). Check the disk or mount.")
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+# A checkpoint can have more shards than a process may open.
+_recently_opened = functools.lru_cache(maxsize=16)(WeightFile._open)
+
+
+def close_idle_files() -> None:
+    _recently_opened.cache_clear()
+
+
+@functools.cache
+def _allow_more_open_files() -> None:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,0 +1,152 @@
+"""A tensor as a model asks for it, and the bytes behind it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowvram_init.checkpoint.files import WeightFile, memory_of
+from lowvram_init.quant.formats import Format
+
+_LARGEST_REMOTE_READ = 16 << 20
+
+
+def as_rows(shape: Sequence[int]) -> tuple[int, int]:
+    """Every tensor is read as a matrix: its first dimension by all the others."""
+    return (shape[0], math.prod(shape[1:])) if shape else (1, 1)
+
+
+class Rows(NamedTuple):
+    """A run of a stored tensor's rows."""
+
+    tensor: StoredTensor
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Plain bytes from `offset` on, unless it has a `format`, `runs` or `compute`."""
+
+    name: str
+    file: WeightFile
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    format: Format | None = None  # then `parts` are the format's tensors
+    parts: tuple[StoredTensor, ...] = ()
+    runs: tuple[Rows, ...] = ()  # it is these, one under the other
+    compute: Callable[..., Tensor] | None = None  # it is this function of `parts`, such as scales put in order
+
+    @classmethod
+    def quantized(cls, name: str, shape: Sequence[int], format: Format, parts: Sequence[StoredTensor]) -> StoredTensor:
+        """`parts` are taken as the format's tensors, whatever dtypes and shapes their file gave them."""
+        specs = format.tensors(*as_rows(shape))
+        if [part.nbytes for part in parts] != [spec.nbytes for spec in specs]:
+            raise ValueError(f"its tensors do not have the sizes of {format.name} for the shape {list(shape)}")
+        typed = (part.viewed(spec.shape, spec.dtype) for part, spec in zip(parts, specs, strict=True))
+        return cls(name, parts[0].file, parts[0].offset, tuple(shape), torch.float32, format, tuple(typed))
+
+    @classmethod
+    def computed(
+        cls, shape: Sequence[int], dtype: torch.dtype, compute: Callable[..., Tensor], *parts: StoredTensor
+    ) -> StoredTensor:
+        return cls(parts[0].name, parts[0].file, parts[0].offset, tuple(shape), dtype, None, parts, (), compute)
+
+    @classmethod
+    def joined(cls, name: str, runs: Sequence[Rows]) -> StoredTensor:
+        first = runs[0].tensor
+        shape = (sum(run.size for run in runs), *first.shape[1:])
+        plain = tuple(inner for run in runs for inner in run.tensor.runs_in(run.start, run.size))
+        return cls(name, first.file, first.offset, shape, first.dtype, runs=plain)
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    @property
+    def identity(self) -> tuple[str, WeightFile]:
+        """The same for a tensor, its views and its runs."""
+        return self.name, self.file
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        if self.runs:
+            return sum(run.tensor.nbytes * run.size // as_rows(run.tensor.shape)[0] for run in self.runs)
+        return sum(part.nbytes for part in self.parts) if self.format else self.numel * self.dtype.itemsize
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.parts or self.runs)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.format is not None or any(run.tensor.format for run in self.runs)
+
+    def files(self) -> set[WeightFile]:
+        return {self.file}.union(*(inner.files() for inner in (*self.parts, *(run.tensor for run in self.runs))))
+
+    def renamed(self, name: str) -> StoredTensor:
+        return dataclasses.replace(self, name=name)
+
+    def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> StoredTensor:
+        """The same values in another shape, or the same plain bytes as another dtype."""
+        if tuple(shape) == self.shape and dtype in (None, self.dtype):
+            return self
+        if self.is_plain or (self.format and as_rows(shape) == as_rows(self.shape)):
+            return dataclasses.replace(self, shape=tuple(shape), dtype=dtype or self.dtype)
+        kind = dtype or self.dtype
+        return self.computed(shape, kind, lambda values: values.reshape(-1).view(kind).view(tuple(shape)), self)
+
+    def runs_in(self, start: int, count: int) -> Iterator[Rows]:
+        """`count` rows from `start`, as runs of tensors that have no runs themselves."""
+        if not self.runs:
+            yield Rows(self, start, count)
+        top = 0
+        for run in self.runs:
+            first, end = max(start, top), min(start + count, top + run.size)
+            if first < end:
+                yield Rows(run.tensor.renamed(self.name), run.start + first - top, end - first)
+            top += run.size
+
+    def read_into(self, buffer: memoryview, start: int = 0) -> None:
+        """Fill `buffer` from byte `start` of a plain tensor."""
+        if self.file.is_remote and len(buffer) <= _LARGEST_REMOTE_READ:  # the model may yet be refused
+            buffer[:] = self.file.read(self.offset + start, len(buffer))
+        else:
+            self.file.read_into(buffer, self.offset + start)
+
+    def read_rows(self, start: int, count: int) -> Tensor:
+        """As a matrix on the host. Quantized values come decoded, in float32."""
+        columns = as_rows(self.shape)[1]
+        if self.runs:
+            runs = self.runs_in(start, count)
+            return torch.cat([run.tensor.read_rows(run.start, run.size).to(self.dtype) for run in runs])
+        if self.format:
+            return self.format.decode([part.read_rows(start, count) for part in self.parts], torch.float32)
+        if self.compute:
+            whole = self.compute(*(part.read() for part in self.parts))
+            return whole.reshape(as_rows(self.shape))[start : start + count].contiguous()
+        rows = torch.empty((count, columns), dtype=self.dtype, device="cpu")
+        if rows.numel():
+            self.read_into(memory_of(rows), start * columns * self.dtype.itemsize)
+        return rows
+
+    def read(self) -> Tensor:
+        return self.read_rows(0, as_rows(self.shape)[0]).view(self.shape)
+
+    def map(self) -> Tensor:
+        """A plain tensor, on its file's own pages."""
+        flat = torch.frombuffer(self.file.map(), dtype=self.dtype, count=self.numel, offset=self.offset)
+        return flat.view(self.shape)

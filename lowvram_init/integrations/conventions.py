@@ -1,0 +1,68 @@
+"""What the names in diffusers', transformers' and vLLM-Omni's models mean. The core knows none of them."""
+
+import dataclasses
+import re
+
+from torch import nn
+
+from lowvram_init.model.model import Component, Model, Role, Traits
+from lowvram_init.offload.savers.vae_tiling import TILE
+
+# Tables that older checkpoints store and today's models compute.
+RECOMPUTED = tuple(
+    prefix + name
+    for name in ("position_ids", "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+    for prefix in ("", "*.")
+)
+# Norms, modulation, time and embedding layers, routers and vision towers: errors there reach every token.
+_SENSITIVE = re.compile(
+    r"norm|adaln|modulation|(^|[._])mod(\.|$)|(^|[._])(t?emb|time)|router|(^|\.)(gate$|visual|vision|audio_tower)",
+    re.IGNORECASE,
+)
+# vLLM-Omni's authors keep these stacks unquantized. Its models say so themselves; diffusers' have no way to.
+_SENSITIVE_STACKS = {"FluxTransformer2DModel": "transformer_blocks."}
+_VOCABULARIES = ("embed_tokens", "token_embedding", "shared")
+# What vLLM-Omni fuses, for a model that was built without it and so shows no fusion itself.
+_FUSIONS = (
+    ("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj"), ("w1", "w3"), ("q", "k", "v"),
+    ("wi_0", "wi_1"),
+)  # fmt: skip
+
+
+def annotated(model: Model, also_sensitive: frozenset[nn.Module] = frozenset()) -> Model:
+    components = [dataclasses.replace(c, traits=_traits(model, c, also_sensitive)) for c in model.components]
+    return dataclasses.replace(model, components=components, fusions=_FUSIONS)
+
+
+def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Module]) -> Traits:
+    module, layers = component.module, dict(component.module.named_modules(remove_duplicate=False))
+    from_diffusers = type(module).__module__.startswith("diffusers.")
+    stack = _SENSITIVE_STACKS.get(type(module).__name__) if from_diffusers else None
+    sensitive = {m for path, m in layers.items() if _SENSITIVE.search(path) or (stack and path.startswith(stack))}
+    return Traits(
+        quantizable=not (model.is_pipeline and component.name.startswith(("image_", "vision_"))),
+        sensitive=frozenset(sensitive) | also_sensitive,
+        vocabularies=frozenset(layer for path, layer in layers.items() if path.endswith(_VOCABULARIES)),
+        head="lm_head" if model.is_pipeline and component.role is Role.ENCODER and "lm_head" in layers else None,
+        caches_prefix=any(getattr(o, "causal_condition", False) for o in (module, getattr(module, "config", None))),
+        decoder_pixel=_decoder_pixel(module) if component.role is Role.VAE else 0,
+        tiling=_tiling(module) if component.role is Role.VAE else {},
+    )
+
+
+def _decoder_pixel(vae: nn.Module) -> int:
+    last = getattr(getattr(vae, "decoder", None), "conv_out", None)
+    if not isinstance(last, nn.Conv2d | nn.Conv3d):
+        return 0
+    patch = getattr(getattr(vae, "config", None), "patch_size", None)
+    return last.in_channels * last.weight.element_size() // (patch**2 if isinstance(patch, int) else 1)
+
+
+def _tiling(vae: nn.Module) -> dict[str, object]:
+    """The switch comes first."""
+    if not hasattr(vae, "use_tiling"):
+        return {}
+    side, latent = getattr(vae, "tile_sample_min_size", None), getattr(vae, "tile_latent_min_size", None)
+    if isinstance(side, int) and isinstance(latent, int) and side > TILE:  # FLUX's default tile is a whole image
+        return {"use_tiling": True, "tile_sample_min_size": TILE, "tile_latent_min_size": latent * TILE // side}
+    return {"use_tiling": True}

@@ -1,0 +1,30 @@
+"""Read a request's size off a pipeline call, or off vLLM-Omni's sampling parameters under the same names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lowvram_init.planning.activations import Request
+
+
+def _count(value: object) -> int:
+    return len(value) if isinstance(value, list | tuple) else int(value is not None)
+
+
+def _is_guided(arguments: Mapping[str, Any]) -> bool:
+    """A second branch needs a negative prompt, and a scale that does not turn it off."""
+    has_negative = any(arguments.get(name) is not None for name in ("negative_prompt", "negative_prompt_embeds"))
+    scale = arguments.get("true_cfg_scale")
+    return has_negative and (scale is None or scale > 1)
+
+
+def read_request(arguments: Mapping[str, Any], usual: Request) -> Request:
+    """`usual` fills in what the call leaves to the pipeline."""
+    each = arguments.get("num_images_per_prompt") or arguments.get("num_videos_per_prompt") or 1
+    return Request(
+        width=arguments.get("width") or usual.width,
+        height=arguments.get("height") or usual.height,
+        frames=arguments.get("num_frames") or usual.frames,
+        references=_count(arguments.get("image")),
+        images=max(1, _count(arguments.get("prompt"))) * each,
+        guided=_is_guided(arguments),
+    )

@@ -1,0 +1,71 @@
+"""The checkpoints that a model opens while it is built."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.sources import Checkpoint, Location, open_checkpoint
+from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.errors import CheckpointError
+from lowvram_init.quant.formats.base import all_finite
+
+
+class CheckpointSet:
+    """Opens each once, and remembers it by its folder."""
+
+    def __init__(
+        self, repository: Repository, plan_only: bool = False, replaced: Mapping[str, Checkpoint] | None = None
+    ) -> None:
+        """`replaced` has, by subfolder, weights that come from elsewhere. A plan downloads nothing it can spare."""
+        self.repository, self.plan_only = repository, plan_only
+        self.replaced = {repository.folder / subfolder: found for subfolder, found in (replaced or {}).items()}
+        self.by_folder: dict[Path, Checkpoint] = {}
+        self._opened: dict[tuple[object, ...], Checkpoint] = {}
+
+    def locate(
+        self, model: str | os.PathLike[str], subfolder: str | None, revision: str | None = None
+    ) -> tuple[Repository, str]:
+        """A constructor may name the model by its id or by a folder in it, or name another model."""
+        main, path = self.repository, Path(os.path.abspath(os.path.expanduser(model)))
+        if os.fspath(model) == main.name:
+            return main, subfolder or ""
+        for root in (main.folder, main.readable_folder):
+            if path.is_relative_to(root) and path.is_dir():
+                return main, os.path.join(path.relative_to(root), subfolder or "")
+        return Repository(model, revision), subfolder or ""
+
+    def open(
+        self, repository: Repository, subfolder: str, variant: str | None = None, patterns: Sequence[str] | None = None
+    ) -> Checkpoint:
+        folder = repository.folder / subfolder
+        key = (folder, variant, tuple(patterns or ()))
+        if key not in self._opened:
+            location = Location(repository, subfolder, variant, patterns)
+            self._opened[key] = self.replaced.get(folder) or open_checkpoint(location)
+        self.by_folder.setdefault(folder, {}).update(self._opened[key])
+        return dict(self._opened[key])
+
+    def fetch_everything(self, subfolder: str = "") -> bool:
+        """For code that opens files by itself, and does not say which. Says whether anything was missing."""
+        remote = [path for path in self.repository.remote_files(subfolder) if path.parent not in self.replaced]
+        self.repository.fetch(remote)
+        return bool(remote)
+
+
+def read_whole(tensor: StoredTensor, must_be_finite: bool = True) -> Tensor:
+    """For a model that needs a tensor's values while it is built."""
+    values = tensor.read()
+    if must_be_finite and not all_finite(values):
+        raise non_finite(tensor, tensor.name, values.dtype)
+    return values
+
+
+def non_finite(source: StoredTensor | Tensor, label: str, dtype: torch.dtype) -> CheckpointError:
+    where = f"{source.path}: tensor {source.name!r}" if isinstance(source, StoredTensor) else f"Tensor {label!r}"
+    if dtype == torch.float16 and source.dtype != dtype:
+        return CheckpointError(f"{where} holds NaN, infinity or values too large for float16. Try bfloat16.")
+    return CheckpointError(f"{where} holds NaN or infinity. Download the file again, or use another checkpoint.")

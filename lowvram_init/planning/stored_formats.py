@@ -1,0 +1,62 @@
+"""Which weights of a quantized checkpoint keep their stored format. The others are decoded as they are read."""
+
+import itertools
+from collections.abc import Sequence
+
+from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.errors import OptionError
+from lowvram_init.model.groups import block_of, blocks
+from lowvram_init.model.model import Component, Model, Role, Weight, WeightSlice
+from lowvram_init.quant.formats import Format
+from lowvram_init.quant.formats.cast import Cast
+from lowvram_init.quant.formats.stacked import Stacked
+
+
+def stored_formats(model: Model, component: Component) -> dict[Weight, Format]:
+    """Linear layers in blocks, and vocabularies. Models take their dtype from other layers, and those are small."""
+    if component.role not in (Role.DIT, Role.ENCODER):
+        return {}
+    known = blocks(component.module)
+    linears = {weight for weight in model.linear_weights(component) if block_of(weight.path, known)}
+    formats = {}
+    for weight in component.weights:
+        owners = weight.owners.values()
+        looked_up = all(owner in component.traits.vocabularies and model.linears.is_table(owner) for owner in owners)
+        whole = weight.is_filled_by_rows and not weight.padded and len(weight.sources) == len(weight.slices)
+        if weight.is_stored_quantized and whole and (weight in linears or (looked_up and len(weight.slices) == 1)):
+            formats[weight] = _format_of(weight.slices)
+    return formats
+
+
+def _format_of(slices: Sequence[WeightSlice]) -> Format:
+    runs = [(_own_format(slices[0]), slices[0].box.rows)]
+    for before, part in itertools.pairwise(slices):
+        format = _own_format(part)
+        if format == runs[-1][0] and _can_share_tensors(before, part):
+            runs[-1] = (format, runs[-1][1] + part.box.rows)
+        else:
+            runs.append((format, part.box.rows))
+    return runs[0][0] if len(runs) == 1 else Stacked(tuple(runs))
+
+
+def _own_format(part: WeightSlice) -> Format:
+    source = part.source
+    assert isinstance(source, StoredTensor)
+    format = source.format or Cast.of(source.dtype)
+    if part.box.columns % format.column_multiple or part.source_column % format.column_multiple:
+        raise OptionError(
+            f"{source.path} holds {source.name!r} as {format.name}, in groups of {format.column_multiple} columns, "
+            f"which a slice of {part.box.columns} would split. Use a smaller --tensor-parallel-size."
+        )
+    return format
+
+
+def _can_share_tensors(upper: WeightSlice, lower: WeightSlice) -> bool:
+    """Parts that lie apart in their file get tensors of their own, so that each can stay mapped."""
+    above, below = upper.source, lower.source
+    assert isinstance(above, StoredTensor) and isinstance(below, StoredTensor)
+    if above.file.trusted or not upper.has_whole_rows:  # an export's layers keep their documented tensors
+        return True
+    row_bytes = (above.parts or [above])[0].nbytes // above.shape[0]
+    end = above.offset + (upper.source_row + upper.box.rows) * row_bytes
+    return above.file is below.file and end == below.offset + lower.source_row * row_bytes

@@ -1,0 +1,1 @@
+"""Matmul kernels: the reference, and PyTorch's W8A8 ones. Integrations bring others."""
