@@ -1,6 +1,5 @@
 """One case of `benchmark_load.py`, in a process of its own: `benchmark_cases.py CASE FOLDER FORMAT`."""
 
-import contextlib
 import functools
 import json
 import os
@@ -18,7 +17,7 @@ from torch import nn
 from lowvram_init import load
 from lowvram_init.checkpoint.files import memory_of
 from lowvram_init.checkpoint.repository import Repository
-from lowvram_init.checkpoint.sources import open_checkpoint
+from lowvram_init.checkpoint.sources import Location, open_checkpoint
 from lowvram_init.system import host_memory
 
 DIT = diffusers.QwenImage21Transformer2DModel
@@ -56,7 +55,9 @@ def export(folder: Path, format: str) -> Load:
 
 def floor(folder: Path, format: str) -> Load:
     """Read the files on every core, and fill memory of the result's size, with no arithmetic and no model."""
-    tensors = sorted(open_checkpoint(Repository(folder), "").values(), key=lambda tensor: (tensor.path, tensor.offset))
+    tensors = sorted(
+        open_checkpoint(Location(Repository(folder))).values(), key=lambda tensor: (tensor.path, tensor.offset)
+    )
     chunk, workers = 1 << 20, len(os.sched_getaffinity(0))
 
     def run() -> object:
@@ -70,13 +71,13 @@ def floor(folder: Path, format: str) -> Load:
                 for start in range(0, tensor.nbytes, chunk):
                     size = min(chunk, tensor.nbytes - start)
                     if shrink == 1:
-                        reader.read_into(memory_of(result[start : start + size]), tensor, start)
+                        tensor.read_into(memory_of(result[start : start + size]), start)
                     else:
-                        reader.read_into(buffer[:size], tensor, start)
+                        tensor.read_into(buffer[:size], start)
                         result[start // 2 : (start + size) // 2].copy_(scratch[: size // 2])
 
         torch.set_num_threads(1)
-        with contextlib.closing(Reader()) as reader, ThreadPoolExecutor(workers) as pool:
+        with ThreadPoolExecutor(workers) as pool:
             list(pool.map(work, range(workers)))
         return results
 

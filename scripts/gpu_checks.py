@@ -1,9 +1,11 @@
 """Every check that needs a card: kernels, their speed, streams, and the load peak under a memory cap.
 
-It needs torch 2.11, safetensors and tqdm, and neither vLLM, diffusers nor an install of this package.
+It needs torch 2.11, safetensors and tqdm, and neither vLLM nor an install of this package. Where diffusers imports, it
+also measures a full-size pipeline with random weights, which takes 31 GB in the temporary folder (TMPDIR).
 """
 
 import argparse
+import dataclasses
 import gc
 import importlib.util
 import sys
@@ -15,6 +17,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import gpu_pipeline
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -23,15 +26,16 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.cli.probes.kernel_speed import relative_speed
 from lowvram_init.loading.loader import Loader, LoadResult
 from lowvram_init.loading.planner import RuntimeConfig
-from lowvram_init.model.assembly import BuildContext, assemble
+from lowvram_init.model.assembly import BuildContext, Built, assemble
 from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.model.model import Role, WeightSlice
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.plan import Mode
 from lowvram_init.quant.check import choose_kernels, find_fault
-from lowvram_init.quant.formats import FORMATS, FP8
+from lowvram_init.quant.formats import FORMATS, FP8, INT8
 from lowvram_init.quant.kernels.base import Kernel, LayerShape
 from lowvram_init.quant.kernels.choice import candidates
+from lowvram_init.quant.kernels.reference import reference
 from lowvram_init.quant.kernels.scaled_mm import TORCH_KERNELS
 from lowvram_init.system import allocator
 from lowvram_init.system import device as devices
@@ -80,24 +84,22 @@ class Checks:
             from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
 
             self.extra = VLLM_KERNELS
-        known = (*REFERENCE.values(), *TORCH_KERNELS, *self.extra)
+        known = (reference(INT8), reference(FP8), *TORCH_KERNELS, *self.extra)
         self.kernels = [kernel for kernel in known if kernel.exists_on(devices.capability(card))]
 
     def load(self, format: str, device: torch.device, mode: Mode, **options: object) -> tuple[nn.Module, LoadResult]:
         checkpoints = CheckpointSet(Repository(self.folder))
 
-        def parts(context: BuildContext) -> Parts:
+        def parts(context: BuildContext) -> Built:
             with context.skeleton.building():
                 stack = Stack(self.width).bfloat16()
             for name, stored in checkpoints.open(checkpoints.repository, "").items():
                 context.skeleton.route(stack.get_parameter(name), [WeightSlice.whole(stored)])
-            return [("transformer", Role.DIT, stack)]
+            return Built([("transformer", Role.DIT, stack)])
 
-        model = assemble(checkpoints, parts)
-        model.is_pipeline, model.kernels = mode is Mode.FIT, self.extra
-        return model.components[0].module, Loader(
-            model, Options.parse(options, format), RuntimeConfig(device, mode)
-        ).run()
+        model = dataclasses.replace(assemble(checkpoints, parts), is_pipeline=mode is Mode.FIT, kernels=self.extra)
+        loader = Loader(model, Options.parse(options, format), RuntimeConfig(device, mode))
+        return model.components[0].module, loader.execute(loader.plan())
 
     def kernels_match_the_reference(self) -> str:
         found = ((kernel, find_fault(kernel, shape, self.card)) for kernel in self.kernels for shape in self.shapes)
@@ -126,7 +128,7 @@ class Checks:
                 stack, loaded = self.load(format, self.card, Mode.WHOLE)
             finally:
                 cap.lift()
-            above = allocator.peak(self.card) - allocator.allocated(self.card)
+            above = torch.accelerator.max_memory_allocated(self.card) - allocator.allocated(self.card)
             require(above <= 256 * MIB, f"{format} peaked {mib(above)} above its final size")
             expected = self.load(format, devices.CPU, Mode.WHOLE)[0].state_dict()
             same = all(torch.equal(tensor.cpu(), expected[name]) for name, tensor in stack.state_dict().items())
@@ -172,25 +174,50 @@ class Checks:
         return backend
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=4096, help="of the test layers; the default is Qwen-Image-2.1's")
-    width, card, failed = parser.parse_args().width, devices.find_card(), False
-    if card is None:
-        sys.exit("PyTorch finds no card here.")
-    print(f"{devices.name(card)}, capability {devices.capability(card)}, torch {torch.__version__}", flush=True)
+def passes(name: str, step: Callable[[], str]) -> bool:
+    try:
+        print(f"ok    {name}: {step()}", flush=True)
+    except Exception as error:  # time on a card is scarce, so the other checks still run
+        traceback.print_exc()
+        print(f"FAIL  {name}: {error}", flush=True)
+        return False
+    return True
+
+
+def check_layers(card: torch.device, width: int) -> list[bool]:
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         checks = Checks(card, width, Path(folder))
         steps: list[Callable[[], str]] = [checks.kernels_match_the_reference, checks.kernel_speed_against_bf16]
         steps += [checks.load_peak_under_a_cap, checks.streamed_equals_resident, checks.streamed_blocks_compile]
-        for step in steps:
-            try:
-                print(f"ok    {step.__name__}: {step()}", flush=True)
-            except Exception as error:  # time on a card is scarce, so the other checks still run
-                traceback.print_exc()
-                print(f"FAIL  {step.__name__}: {error}", flush=True)
-                failed = True
-    return int(failed)
+        return [passes(step.__name__, step) for step in steps]
+
+
+def check_pipeline(card: torch.device, args: argparse.Namespace, deadline: float) -> list[bool]:
+    try:
+        importlib.import_module("diffusers")
+    except ImportError as error:
+        print(f"skip  pipeline: diffusers does not import ({error})")
+        return [False] if args.only else []
+    return [passes("pipeline", lambda: gpu_pipeline.run(card, args, deadline))]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["layers", "pipeline"], help="run one of the two parts")
+    parser.add_argument("--width", type=int, default=4096, help="of the test layers; the default is Qwen-Image-2.1's")
+    parser.add_argument("--seconds", type=float, default=450, help="from the start; later pipeline rows are left out")
+    gpu_pipeline.add_arguments(parser)
+    args = parser.parse_args()
+    deadline, card = time.monotonic() + args.seconds, devices.find_card()
+    if card is None:
+        sys.exit("PyTorch finds no card here.")
+    print(f"{devices.name(card)}, capability {devices.capability(card)}, torch {torch.__version__}", flush=True)
+    verdicts = []
+    if args.only != "pipeline":
+        verdicts += check_layers(card, args.width)
+    if args.only != "layers":
+        verdicts += check_pipeline(card, args, deadline)
+    return int(not all(verdicts))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish(session):
     """vLLM collects garbage five times in each start, and walking its imports takes a second each time."""
     if any(item.get_closest_marker("slow") for item in session.items):
-        from lowvram_init.integrations.omni import seams
+        from lowvram_init.integrations import seams
 
         seams.moved()
     gc.collect()
@@ -146,13 +146,15 @@ def lm(tmp_path):
 def reads(monkeypatch):
     """Each read of weights, as (tensor, first byte in the file, length)."""
 
-    seen, stock = [], Reader.read_into
+    from lowvram_init.checkpoint.stored import StoredTensor
 
-    def read_into(self, buffer, tensor, start=0):
+    seen, stock = [], StoredTensor.read_into
+
+    def read_into(tensor, buffer, start=0):
         seen.append((tensor, tensor.offset + start, len(buffer)))
-        stock(self, buffer, tensor, start)
+        stock(tensor, buffer, start)
 
-    monkeypatch.setattr(Reader, "read_into", read_into)
+    monkeypatch.setattr(StoredTensor, "read_into", read_into)
     return seen
 
 

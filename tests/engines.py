@@ -74,12 +74,10 @@ def engine(model, stock=False, warm_up=False, lowvram=None, **config):
 
 
 def stream_everything(residency):
-    """Send every block off the card, for good."""
+    """Evict every block, as for a request that needs all the card. They come back after the next request."""
+    residency.evict(2**60)
     assert residency.groups
-    for group in residency.groups:  # not by `evict`, which keeps blocks whose leaving would gain nothing
-        if not group.offloaded:
-            group.offload()
-    residency._rewire()
+    assert all(group.offloaded for group in residency.groups)
 
 
 def pixels(image):

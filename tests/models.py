@@ -5,8 +5,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 from lowvram_init.checkpoint.repository import Repository
-from lowvram_init.checkpoint.sources import open_checkpoint
-from lowvram_init.model.model import Component, Model, Role, WeightSlice, collect_weights
+from lowvram_init.checkpoint.sources import Location, open_checkpoint
+from lowvram_init.integrations.conventions import annotated
+from lowvram_init.loading.chunks import ChunkLoader
+from lowvram_init.loading.fill import WeightPlacement, fill
+from lowvram_init.loading.layout import final_bytes
+from lowvram_init.model.model import Component, Model, Role, Weight, WeightSlice, collect_weights
+from lowvram_init.system.device import CPU
 
 
 class Block(nn.Module):
@@ -25,15 +30,25 @@ class Toy(nn.Module):
         self.blocks, self.out = nn.ModuleList(Block(width) for _ in range(2)), nn.Linear(width, width)
 
 
-def toy_model(folder, module=None):
+def toy_model(folder, module=None, sensitive=frozenset(), role=Role.DIT):
     """Saved in `folder`, and routed to that file."""
     module = module or Toy()
     save_file({name: p.detach() for name, p in module.named_parameters()}, folder / "model.safetensors")
-    checkpoint = open_checkpoint(Repository(folder))
+    checkpoint = open_checkpoint(Location(Repository(folder)))
     slices = {parameter: [WeightSlice.whole(checkpoint[name])] for name, parameter in module.named_parameters()}
-    component = Component("transformer", Role.DIT, module, collect_weights(module, slices, set()))
-    return Model(Repository(folder), [component], {folder: checkpoint})
+    component = Component("transformer", role, module, collect_weights(module, slices, set()))
+    return annotated(Model(Repository(folder), [component], {folder: checkpoint}), sensitive)
 
 
 def meta_layer(rows, columns, dtype=torch.float32):
     return nn.Linear(columns, rows, bias=False, device="meta", dtype=dtype)
+
+
+def fill_layer(layer, slices, format=None, device=CPU, mapped=False):
+    """Its state afterwards, which must have the size that was planned."""
+    weight = Weight("weight", layer.weight, {"": layer}, slices, format)
+    planned = final_bytes(weight, device)
+    fill([WeightPlacement(weight, device, mapped)], ChunkLoader(device), device)
+    state = {name: tensor.cpu() for name, tensor in layer.state_dict().items()}
+    assert sum(tensor.nbytes for tensor in state.values()) == planned
+    return state

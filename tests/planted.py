@@ -7,9 +7,11 @@ from lowvram_init.quant.kernels.reference import reference
 
 
 def planted(format, fault):
-    sound = reference(format).run
+    def sound(x, codes, scales, bias):
+        return reference(format).run(x, (codes, scales), bias)
 
-    def run(x, codes, scales, bias):
+    def run(x, tensors, bias):
+        codes, scales = tensors
         if fault == "transposed":
             return sound(x, codes.t().contiguous().view(codes.shape), scales, bias)
         if fault == "scale dropped":
@@ -20,7 +22,7 @@ def planted(format, fault):
             return sound(x, codes, scales, bias) * (float("nan") if x.numel() // x.shape[-1] > 256 else 1)
         raise RuntimeError("no kernel image is available for execution on the device")
 
-    return Kernel("cutlass", format, run)
+    return Kernel("cutlass", format, run, format)
 
 
 FAULTS = {

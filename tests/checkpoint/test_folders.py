@@ -27,7 +27,7 @@ from safetensors import safe_open
 
 from lowvram_init import CheckpointError, load
 from lowvram_init.checkpoint.repository import Repository
-from lowvram_init.checkpoint.sources import open_checkpoint
+from lowvram_init.checkpoint.sources import Location, open_checkpoint
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -306,7 +306,7 @@ def test_a_fuzzed_header_is_refused_or_read_as_safetensors_reads_it(lm):
             data[rng.randrange(12 if round % 8 == 0 else len(original) - len(body))] = rng.randrange(256)
             path.write_bytes(data)
         try:
-            tensors = open_checkpoint(Repository(lm))
+            tensors = open_checkpoint(Location(Repository(lm)))
         except CheckpointError:
             refused += 1
             continue
@@ -328,7 +328,9 @@ def test_a_fuzzed_index_is_refused_or_stays_in_its_folder(sharded):
         data[rng.randrange(len(data))] = rng.randrange(256)
         (sharded / INDEX).write_bytes(data if round % 2 else json.dumps(mutate(json.loads(original), rng)).encode())
         try:
-            assert {tensor.path.parent for tensor in open_checkpoint(Repository(sharded)).values()} == {sharded}
+            assert {tensor.path.parent for tensor in open_checkpoint(Location(Repository(sharded))).values()} == {
+                sharded
+            }
         except CheckpointError:
             refused += 1
     assert 200 < refused < 400

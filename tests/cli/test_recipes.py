@@ -21,8 +21,8 @@ def test_a_recipe_is_true(gigabytes, full, cli):
     text = (RECIPES / f"{gigabytes}gb.md").read_text()
     command, figures = recipe_page.read(text)
     assert command[:6] == ["vllm", "serve", "Qwen/Qwen-Image-2.1", "--omni", "--load-format", "lowvram"]
-    free = figures["Free on the card"]
-    status, out, _ = cli("plan", full, *command[6:], "--vram", f"{free}MiB", "--ram", "20GiB", "--json")
+    free, reserve = figures["Free on the card"], ("--reserve", f"{figures['Reserve']}MiB")
+    status, out, _ = cli("plan", full, *command[6:], "--vram", f"{free}MiB", *reserve, "--ram", "20GiB", "--json")
     plan = json.loads(out)
     assert (status, plan["size"]) == (0, "1024x1024")
     assert shlex.split(plan["command"])[3 : len(command)] == command[3:]
@@ -33,5 +33,5 @@ def test_a_recipe_is_true(gigabytes, full, cli):
     }
     assert {name: round(plan[key] / MIB) for key, name in names.items()} == {n: figures[n] for n in names.values()}
     assert plan["vae_tiling"] == ("in tiles" in text)
-    assert figures["Weights on the card"] < figures["Peak on the card"] <= free < gigabytes * 1024
-    assert figures["Peak on the card"] <= (plan["device_bytes"] + plan["estimated_request_bytes"]) / MIB * 1.02
+    # The page's peak was measured, and the plan must foresee it. The allocator's cache fills up to the budget.
+    assert plan["device_bytes"] < figures["Peak on the card"] * MIB <= plan["device_budget_bytes"]

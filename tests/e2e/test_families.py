@@ -21,16 +21,30 @@ REQUESTS = {"qwen-image-edit": {"references": 1}, "wan": {"num_frames": 5, "step
 def quantized_checkpoint_names(model, backend):
     """Block numbers become `*`, with a count, so that the pinned list stays readable."""
     target = Target(make_parser().parse_args(["plan", str(model), "-q", "int8", "--backend", backend]))
-    with target.prepared(plan_only=True) as (_, load):
+    with target.prepared(plan_only=True) as (_, _, planned):
         names = [
-            f"{c.name}.{n}" for c in load.model.components for w in c.weights if w.scheme for n in w.checkpoint_names
+            f"{c.name}.{n}" for c in planned.model.components for w in c.weights if w.format for n in w.checkpoint_names
         ]
     patterns = [re.sub(r"\.\d+\.", ".*.", name, count=1).removesuffix(".weight") for name in names]
     return {pattern: patterns.count(pattern) for pattern in sorted(set(patterns))}
 
 
+@pytest.fixture(scope="module")
+def baselines(families):
+    """Images by family and quantization. The first test leaves here the two that the others compare with."""
+
+    class Images(dict):
+        def __missing__(self, key):
+            family, quantization = key
+            with engine(families[family], quantization=quantization) as running:
+                self[key] = running.paint(**REQUESTS.get(family, {}))
+            return self[key]
+
+    return Images()
+
+
 @pytest.mark.parametrize("family", [*FAMILIES, "krea2", "ernie"])  # two that the loader was not written for
-def test_a_family_matches_the_stock_loader(family, families):
+def test_a_family_matches_the_stock_loader(family, families, baselines):
     model, request = families[family], REQUESTS.get(family, {})
     with engine(model, stock=True) as stock:
         expected = stock.paint(**request)
@@ -39,6 +53,7 @@ def test_a_family_matches_the_stock_loader(family, families):
         assert not [note for note in plain.runner.loaded.report.notes if "ordinary way" in note]
     with engine(model, quantization="int8") as int8:
         image = int8.paint(**request)
+        baselines.update({(family, None): expected, (family, "int8"): image})
         assert 35 <= psnr(expected, image) < 100
         assert not any(tensor.is_meta for tensor in int8.runner.pipeline.state_dict().values())
         parameters = int8.runner.pipeline.named_parameters()
@@ -63,23 +78,19 @@ def test_both_backends_quantize_the_pinned_layers(family, families, tiny):
 
 @pytest.mark.parametrize("flag", ["enable_cpu_offload", "enable_layerwise_offload"])
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "qwen-image-edit"])
-def test_a_family_works_under_upstream_offload(family, flag, families):
+def test_a_family_works_under_upstream_offload(family, flag, families, baselines):
     model, request = families[family], REQUESTS.get(family, {})
-    with engine(model, quantization="int8") as resident:
-        expected = resident.paint(**request).tobytes()
+    expected = baselines[family, "int8"].tobytes()
     with engine(model, quantization="int8", **{flag: True}) as offloaded:
         assert [offloaded.paint(**request).tobytes() for _ in range(2)] == [expected] * 2
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "qwen-image-edit"])
-def test_a_family_streams_the_same_fp8_image_from_its_export(family, families, tmp_path, cli):
+def test_a_family_streams_the_same_fp8_image_from_its_export(family, families, baselines, tmp_path, cli):
     model, request = families[family], REQUESTS.get(family, {})
     with tiny_z_image():
         assert cli("export", model, tmp_path / "out", "-q", "fp8")[0] == 0
-    with engine(model) as plain:
-        unquantized = plain.paint(**request)
-    with engine(model, quantization="fp8") as on_load:
-        expected = on_load.paint(**request)
+    unquantized, expected = baselines[family, None], baselines[family, "fp8"]
     assert 25 <= psnr(unquantized, expected) < 100
     with engine(tmp_path / "out") as exported:
         stream_everything(exported.residency)

@@ -18,8 +18,8 @@ from lowvram_init import LowVramError
 from lowvram_init.cli.probes.images import psnr
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.plan import Place
-from lowvram_init.quant import kernels
 from lowvram_init.quant.formats import FP8
+from lowvram_init.quant.kernels import scaled_mm
 from lowvram_init.system.sizes import MIB
 
 pytestmark = pytest.mark.slow
@@ -73,7 +73,7 @@ def test_every_placement_gives_the_same_bytes(small, clean_card, monkeypatch, ca
         assert 0 < tight.runner.loaded.plan.step_bytes < 50 * MIB
         assert tight.paint().tobytes() == expected
     with engine(small, lowvram={"vram": held + 150 * MIB, "size": "128x128"}, **config) as surprised:
-        monkeypatch.setattr(ActivationEstimator, "activation_bytes", lambda self, request, tiled: 0)
+        monkeypatch.setattr(ActivationEstimator, "activation_bytes", lambda self, request, savers: 0)
         assert surprised.paint(512, steps=2).tobytes() == larger
         assert "Trying again" in caplog.text
 
@@ -141,7 +141,7 @@ def test_whole_model_compilation_is_refused_where_blocks_move(small, tiny, clean
 
 def test_planted_kernels_never_reach_an_image(flux, monkeypatch, caplog):
     expected = image_of(flux, quantization="fp8", lowvram={"kernel": "reference"}).tobytes()
-    monkeypatch.setattr(kernels, "TORCH_KERNELS", [planted(FP8, fault) for fault in FAULTS])
+    monkeypatch.setattr(scaled_mm, "TORCH_KERNELS", [planted(FP8, fault) for fault in FAULTS])
     assert image_of(flux, quantization="fp8").tobytes() == expected
     lines = [line for line in caplog.messages if "Passing over" in line]
     assert all(why in line for why, line in zip(FAULTS.values(), lines, strict=True))

@@ -53,6 +53,7 @@ def test_a_peft_lora_moves_the_image_and_leaves_no_trace(model, lora):
     with engine(model, quantization="int8") as streamed:
         stream_everything(streamed.residency)
         assert streamed.paint(**adapter).tobytes() == ours[1].tobytes()
+        stream_everything(streamed.residency)
         assert streamed.paint().tobytes() == ours[0].tobytes()
 
 

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 
-import diffusers
 import pytest
 import server
 import torch
@@ -15,6 +14,7 @@ from checkpoints import K_PROJ, TOKENS, edit_json, edit_tensors, logits, relativ
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from lowvram_init import BudgetError, CheckpointError, OptionError, load
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.quant.linear import QuantizedLinear
 
 
@@ -173,23 +173,23 @@ def interruptible():
 
 @pytest.mark.parametrize("failure", ["Ctrl-C", "disk error"])
 def test_a_load_that_is_cut_short_leaves_nothing_behind(failure, lm, clean_card, monkeypatch, interruptible):
-    expected, stock_read, count = logits(load(lm, quantization="int8")), Reader.read_into, iter(range(1000))
-    patchable = [torch.load, vars(diffusers.ModelMixin)["from_pretrained"], torch.get_num_threads()]
+    expected, stock_read, count = logits(load(lm, quantization="int8")), StoredTensor.read_into, iter(range(1000))
+    patchable = [torch.load, torch.get_num_threads()]
     threads = set(threading.enumerate())
 
-    def read_into(self, buffer, tensor, start=0):
+    def read_into(tensor, buffer, start=0):
         if next(count) == 20:
             if failure == "disk error":
                 raise CheckpointError("the disk is gone")
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        stock_read(self, buffer, tensor, start)
+        stock_read(tensor, buffer, start)
 
-    monkeypatch.setattr(Reader, "read_into", read_into)
+    monkeypatch.setattr(StoredTensor, "read_into", read_into)
     with pytest.raises(KeyboardInterrupt if failure == "Ctrl-C" else CheckpointError) as held:
         load(lm, quantization="int8")
     assert held.value and torch.accelerator.memory_allocated() == clean_card
     assert set(threading.enumerate()) <= threads
-    assert [torch.load, vars(diffusers.ModelMixin)["from_pretrained"], torch.get_num_threads()] == patchable
+    assert [torch.load, torch.get_num_threads()] == patchable
     assert not torch.nn.Linear(1, 1).weight.is_meta
     assert torch.equal(logits(load(lm, quantization="int8")), expected)
 

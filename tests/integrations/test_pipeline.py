@@ -68,7 +68,7 @@ def test_a_larger_request_evicts_and_the_blocks_come_back(estimate, deep, clean_
     expected = paint(load_pipeline(deep, quantization="int8"), 448)
     gc.collect()
     if estimate == "far too low":
-        monkeypatch.setattr(ActivationEstimator, "activation_bytes", lambda self, request, tiled: 0)
+        monkeypatch.setattr(ActivationEstimator, "activation_bytes", lambda self, request, savers: 0)
     pipeline = tight(deep, clean_card, 80)
     paint(pipeline)  # the scheduler keeps its timesteps on the card from now on
     before, hooks = torch.accelerator.memory_allocated(), len(hooked(pipeline))
@@ -93,11 +93,11 @@ def test_freed_host_memory_goes_back_to_the_system_after_a_request(deep):
 
 def test_blocks_stay_away_while_another_program_holds_their_memory(deep, deep_image, other_program):
     pipeline = load_pipeline(deep, quantization="int8", size="64x64", reserve=0)
-    residency(pipeline).evict(60 * MIB)
+    residency(pipeline).evict(2**40)
     other_program(leaving_mib=0)
     residency(pipeline).restore()
-    other_program(leaving_mib=24)
     assert hooked(pipeline)
+    other_program(leaving_mib=24)
     assert paint(pipeline) == deep_image
     other_program(None)
     assert paint(pipeline) == deep_image

@@ -6,8 +6,7 @@ import pytest
 import server
 
 from lowvram_init import OptionError, UnsupportedError
-from lowvram_init.integrations import plugin
-from lowvram_init.integrations.omni import seams
+from lowvram_init.integrations import plugin, seams
 
 CHEAP = """
 import sys
@@ -78,3 +77,12 @@ def test_a_deploy_file_that_just_misses_never_falls_back_in_silence(stage, load_
     (tmp_path / "deploy.yaml").write_text(f"stages:\n  - stage_id: {stage}\n    load_format: {load_format}\n")
     with pytest.raises(OptionError, match=r"deploy\.yaml seems to ask for lowvram"):
         Omni(str(tiny), deploy_config=str(tmp_path / "deploy.yaml"))
+
+
+@pytest.mark.slow
+def test_a_name_that_upstream_has_dropped_stops_the_start(tiny, monkeypatch):
+    from vllm_omni import Omni
+
+    monkeypatch.setitem(seams.MENTIONS, "vllm_omni/diffusion/offloader/offload_plan.py", ("_offload_scheme",))
+    with pytest.raises(UnsupportedError, match=r"offload_plan\.py no longer has _offload_scheme"):
+        Omni(str(tiny), load_format="lowvram")

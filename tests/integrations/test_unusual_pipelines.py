@@ -2,6 +2,7 @@
 
 import json
 
+import diffusers
 import pytest
 import torch
 import transformers
@@ -115,8 +116,13 @@ class RunsAModel(Plain):
         return x * round(self.gain)
 
 
+def both_from_pretrained():
+    return [vars(base)["from_pretrained"] for base in (diffusers.ModelMixin, transformers.PreTrainedModel)]
+
+
 class Unpickles(Plain):
     def extend(self):
+        Unpickles.seen = both_from_pretrained()
         torch.load(f"{self.folder}/extra.pth")
 
 
@@ -177,9 +183,12 @@ def test_what_cannot_be_deferred_loads_the_ordinary_way(cls, note, folder):
     assert 0 < (quantized - expected).norm() < 0.05 * expected.norm()
 
 
-def test_a_pipeline_that_unpickles_is_refused(folder):
+def test_a_pipeline_that_unpickles_is_refused_and_from_pretrained_is_put_back(folder):
+    before = both_from_pretrained()
     with pytest.raises(CheckpointError, match=r"unpickle .*extra\.pth"):
         loaded(Unpickles, folder)
+    assert [during is stock for during, stock in zip(Unpickles.seen, before, strict=True)] == [False, False]
+    assert both_from_pretrained() == before
 
 
 def test_a_models_own_code_runs_only_when_the_user_asks(folder, tmp_path, monkeypatch):

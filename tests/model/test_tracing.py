@@ -1,7 +1,5 @@
 """A model's own `load_weights`, traced into rectangles from file to parameter."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
@@ -12,7 +10,7 @@ from lowvram_init.model.tracing import trace_load_weights
 
 def trace(put, **shapes):
     layer = nn.Linear(4, 6, bias=False, device="meta")
-    sources = {name: StoredTensor(name, Path("file"), 0, shape, torch.float32) for name, shape in shapes.items()}
+    sources = {name: StoredTensor(name, None, 0, shape, torch.float32) for name, shape in shapes.items()}
 
     def load_weights(weights):
         for name, tensor in weights:
@@ -20,7 +18,7 @@ def trace(put, **shapes):
 
     routes = trace_load_weights(layer, load_weights, sources, (), read=None)
     found = routes.slices.get(layer.weight, {}).values()
-    return routes, [(p.source.name, p.source_row, p.source_column, p.rows, p.columns, p.target_row) for p in found]
+    return routes, [(p.source.name, p.source_row, p.source_column, p.box.rows, p.box.columns, p.box.row) for p in found]
 
 
 def test_fusion_puts_each_part_at_its_rows():

@@ -130,7 +130,7 @@ def test_a_workspace_that_was_refused_in_silence_is_reported_and_made_room_for(d
             refused.append(True)
 
     refused = []
-    monkeypatch.setattr(ActivationEstimator, "activation_bytes", lambda self, request, tiled: 0)
+    monkeypatch.setattr(ActivationEstimator, "activation_bytes", lambda self, request, savers: 0)
     pipeline = load_pipeline(deep, quantization="int8", vram=clean_card + 130 * MIB, size="64x64")
     pipeline.vae.decoder.register_forward_pre_hook(borrow)
     for _ in range(4):

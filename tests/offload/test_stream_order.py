@@ -12,7 +12,7 @@ import torch
 from lowvram_init.offload import prefetcher as prefetcher_module
 from lowvram_init.offload.prefetcher import Prefetcher, Queues
 from lowvram_init.offload.residency import Residency
-from lowvram_init.offload.state import OffloadState
+from lowvram_init.offload.state import HeldTensor, OffloadState
 from lowvram_init.system import allocator
 
 
@@ -41,9 +41,9 @@ class Recording(Queues):
         self.touch("copies", target, True)
         target.copy_(source)
 
-    def stage(self, target, source):
+    def stage(self, target, source, start):
         self.touch("host", target, True)
-        target.copy_(source)
+        super().stage(target, source, start)
 
     def mark_copies(self):
         return dict(self.clocks["copies"])
@@ -78,7 +78,9 @@ def run(queues, card, pinned, monkeypatch):
         block.queues = queues
     x, rng = torch.randn(2, 16).to(card), random.Random(0)
     expected = [block(x) for block in blocks]
-    groups = [OffloadState(str(i), [block], list(block.parameters()), card) for i, block in enumerate(blocks)]
+    groups = [
+        OffloadState(str(i), [block], [*map(HeldTensor, block.parameters())], card) for i, block in enumerate(blocks)
+    ]
     for group in groups[:4]:
         group.offload()
         assert not pinned or group.pin()
@@ -119,8 +121,8 @@ def test_pinning_asks_only_for_powers_of_two_and_wastes_under_one_percent(size, 
     asked, stock = [], allocator.pinned_bytes
     monkeypatch.setattr(allocator, "pinned_bytes", lambda size: asked.append(size) or stock(size))
     values = torch.randint(-128, 127, (size,), dtype=torch.int8)
-    group = OffloadState("block", [], [values.clone()], card)
+    group = OffloadState("block", [], [HeldTensor(values.clone())], card)
     assert group.pin()
     assert all(size & (size - 1) == 0 for size in asked)
     assert sum(asked) < group.nbytes * 1.01
-    assert torch.equal(group.host_tensors()[0], values)
+    assert torch.equal(group.host_tensor(0), values)

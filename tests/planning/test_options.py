@@ -25,7 +25,7 @@ def test_an_unclear_size_is_refused(text):
 
 def test_quantization_by_component():
     parsed = Quantization.parse({"text_encoder": "FP8", "text_encoder_2": None, "default": {"method": "int8"}})
-    assert [parsed.scheme(name) for name in ("text_encoder_3", "text_encoder_2", "transformer")] == [FP8, None, INT8]
+    assert [parsed.format(name) for name in ("text_encoder_3", "text_encoder_2", "transformer")] == [FP8, None, INT8]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_a_bad_option_is_explained(given, message):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"quantization": "int4"}, "Use fp8, int8"), ({"device": "gpu"}, "not a device"), ({"dtype": "int8"}, "bfloat16"),
+    [({"quantization": "int3"}, "Use fp8, "), ({"device": "gpu"}, "not a device"), ({"dtype": "int8"}, "bfloat16"),
      ({"device": "xpu"}, "no device"), ({"quantization": "fp8", "kernel": "marlin"}, "Choose among"),
      ({"kernel": "torch"}, "Add a quantization"), ({"ignore": ["*"]}, "no quantization")],
 )  # fmt: skip

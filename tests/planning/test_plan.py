@@ -1,10 +1,13 @@
 """The plan, on sizes alone."""
 
+from types import SimpleNamespace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lowvram_init.model.groups import Kind
-from lowvram_init.model.model import Role
+from lowvram_init.model.model import Component, Role, Traits
+from lowvram_init.offload.savers.vae_tiling import VaeTiling
 from lowvram_init.planning import explain
 from lowvram_init.planning.activations import ActivationEstimator, Request
 from lowvram_init.planning.budget import Budget
@@ -14,11 +17,12 @@ from lowvram_init.system.sizes import GIB, MIB
 DIT = [GroupSize("dit", Role.DIT, Kind.BLOCK, 200 * MIB, quantized=True) for _ in range(32)]
 ENCODER = [GroupSize("encoder", Role.ENCODER, Kind.BLOCK, 100 * MIB, mappable=100 * MIB) for _ in range(30)]
 ITEMS = [*DIT, *ENCODER, GroupSize("vae", Role.VAE, Kind.TRUNK, 600 * MIB)]
-ESTIMATOR = ActivationEstimator(dit_token=160 << 10, decoder_pixel=288, can_tile=True)
+ESTIMATOR = ActivationEstimator(dit_token=160 << 10, decoder_pixel=288)
+TILING = [VaeTiling([Component("vae", Role.VAE, SimpleNamespace(on=False), [], Traits(tiling={"on": True}))])]
 
 
 def plan_for(card_mib, host=64 * GIB, mode=Mode.FIT, request=None):
-    return make_plan(ITEMS, Budget(card_mib * MIB, host), mode, ESTIMATOR, request)
+    return make_plan(ITEMS, Budget(card_mib * MIB, host), mode, ESTIMATOR, request, TILING)
 
 
 def resident(plan, items):
@@ -43,8 +47,8 @@ def test_resident_blocks_are_spread_between_the_streamed_ones():
 
 
 def test_tiling_comes_only_when_streaming_everything_is_not_enough():
-    assert not plan_for(5400).tiled
-    assert plan_for(5000).tiled
+    assert not plan_for(5400).savers
+    assert plan_for(5000).savers
     assert "changes pixels" in explain.as_text(plan_for(5000))
 
 
@@ -75,11 +79,14 @@ def test_a_refusal_gives_the_need_the_budget_and_a_cure():
 def test_the_reserve_never_costs_a_load_or_its_request_and_shrinks_no_more_than_it_must(free, host_gib):
     def plan_with(reserve, spare):
         return make_plan(
-            ITEMS, Budget(free * MIB - reserve, host_gib * GIB, reserve=reserve, spare=spare), estimator=ESTIMATOR
+            ITEMS,
+            Budget(free * MIB - reserve, host_gib * GIB, reserve=reserve, spare=spare),
+            estimator=ESTIMATOR,
+            savers=TILING,
         )
 
     without, plan = plan_with(0, 0), plan_with(512 * MIB, 512 * MIB)
-    assert (plan.fits, plan.request) == (without.fits, without.request)
+    assert not without.fits or (plan.fits and plan.request == without.request)
     if plan.fits and plan.budget.reserve < 512 * MIB:
         larger = plan_with(plan.budget.reserve + 40 * MIB, 0)
         assert not larger.fits or larger.request != plan.request

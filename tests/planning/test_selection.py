@@ -12,8 +12,8 @@ BLOCK_LINEARS = [f"blocks.{index}.{name}.weight" for index in range(2) for name 
 
 
 def selected(model, quantization="int8", **options):
-    select(model, Options.parse(options, quantization))
-    return [weight.name for weight in model.weights() if weight.scheme]
+    model = select(model, Options.parse(options, quantization))
+    return [weight.name for weight in model.weights() if weight.format]
 
 
 def test_only_plain_linears_in_blocks_are_chosen(tmp_path):
@@ -23,8 +23,7 @@ def test_only_plain_linears_in_blocks_are_chosen(tmp_path):
 def test_tied_and_sensitive_layers_are_kept(tmp_path):
     toy = Toy()
     toy.blocks[1].down.weight = toy.blocks[0].down.weight
-    model = toy_model(tmp_path, toy)
-    model.components[0].sensitive = {toy.blocks[0].up}
+    model = toy_model(tmp_path, toy, frozenset([toy.blocks[0].up]))
     assert selected(model) == ["blocks.1.up.weight"]
 
 
@@ -34,7 +33,6 @@ def test_a_pattern_may_leave_out_the_component_and_the_leaf(pattern, tmp_path):
 
 
 def test_a_vae_is_never_chosen(tmp_path):
-    model = toy_model(tmp_path)
-    model.components[0].role = Role.VAE
+    model = toy_model(tmp_path, role=Role.VAE)
     with pytest.raises(OptionError, match="matches no layer"):
         selected(model)

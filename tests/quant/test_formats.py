@@ -10,8 +10,7 @@ from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, q
 
 from lowvram_init.loading.chunks import ChunkLoader, SliceJob
 from lowvram_init.model.model import WeightSlice
-from lowvram_init.quant import fused
-from lowvram_init.quant.formats import FP8, INT8
+from lowvram_init.quant.formats import FP8, INT8, row_scaled
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -31,7 +30,7 @@ def weights(draw):
 
 def streamed(weight, format, device="cpu"):
     codes, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
-    ChunkLoader(Reader(), torch.device(device)).run([SliceJob(WeightSlice.whole(weight), codes, scales, format)])
+    ChunkLoader(torch.device(device)).run([SliceJob(WeightSlice.whole(weight), (codes, scales), format)])
     return codes, scales
 
 
@@ -55,7 +54,7 @@ def test_codes_and_scales_agree_with_torchao(format, config, weight):
     steps = (ordinals(codes, format) - ordinals(layer.weight.qdata, format)).abs()
     assert (steps[sound] <= 1).all()
     torch.testing.assert_close(scales[sound], theirs[sound], rtol=2**-8, atol=0)
-    restored = format.dequantize(codes, scales, torch.float32)
+    restored = format.decode((codes, scales), torch.float32)
     assert restored.isfinite().all()
     half_step = scales / 2 if format is INT8 else torch.maximum(weight.float().abs() / 16, scales / 1024)
     assert ((restored - weight.float()).abs() <= half_step * 1.001).all()
@@ -78,14 +77,14 @@ def test_the_fused_loop_matches_torch_on_every_bfloat16(format, dtype):
     rows = torch.stack([values.where(values.abs() <= top, -top) for top in tops])
     expected = format.quantize(rows)
     codes, scales = (torch.empty_like(tensor) for tensor in expected)
-    fused.quantizer(format, dtype)(rows.data_ptr(), codes.data_ptr(), scales.data_ptr(), *rows.shape)
+    format.direct_encoder(dtype, rows.shape[1])(rows.data_ptr(), codes.data_ptr(), scales.data_ptr(), *rows.shape)
     assert torch.equal(scales, expected[1])
     assert torch.equal(codes, expected[0])
 
 
 def test_torch_takes_over_where_llvm_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "llvmlite", None)
-    monkeypatch.setattr(fused, "quantizer", fused.quantizer.__wrapped__)
+    monkeypatch.setattr(row_scaled, "_fused_loop", row_scaled._fused_loop.__wrapped__)
     weight = torch.randn(4, 64)
-    assert fused.quantizer(INT8, torch.float32) is None
+    assert INT8.direct_encoder(torch.float32, 64) is None
     assert all(map(torch.equal, streamed(weight, INT8), INT8.quantize(weight)))

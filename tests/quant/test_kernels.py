@@ -10,6 +10,7 @@ from lowvram_init.offload.check import check_streaming
 from lowvram_init.offload.prefetcher import Queues
 from lowvram_init.quant.check import choose_kernels, find_fault
 from lowvram_init.quant.formats import FP8, INT8
+from lowvram_init.quant.formats.fp8 import widen
 from lowvram_init.quant.kernels.base import Kernel, LayerShape
 from lowvram_init.quant.kernels.choice import candidates
 from lowvram_init.quant.kernels.reference import reference
@@ -17,7 +18,7 @@ from lowvram_init.quant.kernels.scaled_mm import TORCH_KERNELS
 
 CPU = torch.device("cpu")
 SQUARE = LayerShape(64, 64, True, torch.bfloat16)
-RUNNABLE = [*REFERENCE.values(), *TORCH_KERNELS]
+RUNNABLE = [reference(INT8), reference(FP8), *TORCH_KERNELS]
 
 
 def label(kernel):
@@ -30,7 +31,7 @@ def label(kernel):
 def test_a_square_asymmetric_weight_gives_the_unquantized_product(kernel, dtype, shape):
     torch.manual_seed(0)
     weight, bias, x = torch.randn(64, 64).triu(), torch.randn(64).to(dtype), torch.randn(shape).to(dtype)
-    got = kernel.run(x, *kernel.format.quantize(weight), bias)
+    got = kernel.run(x, kernel.format.quantize(weight), bias)
     assert (got.shape, got.dtype) == (x.shape, dtype)
     assert relative_error(got, x.float() @ weight.t() + bias) < (0.015 if kernel.format is INT8 else 0.05)
 
@@ -39,7 +40,7 @@ def test_a_square_asymmetric_weight_gives_the_unquantized_product(kernel, dtype,
 def test_float16_survives_large_activations_and_zero_rows(kernel):
     weight, x = torch.full((32, 256), 1e-3), torch.full((3, 256), 3e4, dtype=torch.float16)
     weight[0] = x[0] = 0
-    got = kernel.run(x, *kernel.format.quantize(weight), None)
+    got = kernel.run(x, kernel.format.quantize(weight), None)
     assert relative_error(got, x.float() @ weight.t()) < 0.02
 
 
@@ -95,12 +96,12 @@ def test_candidates_exist_on_the_card(capability, fp8, int8):
 @pytest.mark.parametrize("kernel", [*RUNNABLE, *VLLM_KERNELS], ids=label)
 def test_a_kernel_traces_as_one_graph(kernel):
     device = "meta" if kernel.nvidia_only else "cpu"  # vLLM's can be traced here, but not run
-    codes, scales = (tensor.to(device) for tensor in kernel.format.quantize(torch.randn(32, 64)))
+    tensors = [tensor.to(device) for tensor in kernel.format.quantize(torch.randn(32, 64))]
     x, bias = torch.randn(2, 20, 64, device=device).bfloat16(), torch.randn(32, device=device).bfloat16()
     torch.compiler.reset()
-    got = torch.compile(kernel.run, fullgraph=True, dynamic=True, backend="aot_eager")(x, codes, scales, bias)
+    got = torch.compile(kernel.run, fullgraph=True, dynamic=True, backend="aot_eager")(x, tensors, bias)
     assert got.shape == (2, 20, 32)
-    assert kernel.nvidia_only or torch.equal(got, kernel.run(x, codes, scales, bias))
+    assert kernel.nvidia_only or torch.equal(got, kernel.run(x, tensors, bias))
 
 
 def test_a_card_that_streams_wrongly_is_refused(card, monkeypatch):
@@ -126,3 +127,13 @@ def test_a_kernel_that_leaves_the_card_unusable_stops_the_load_with_a_cure(card,
 
     with pytest.raises(UnsupportedError, match=r"'cutlass' raised.*illegal memory.*\"kernel\": \"reference\""):
         choose_kernels(INT8, [Kernel("cutlass", INT8, fail)], [SQUARE], card)
+
+
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_compiled_code_widens_every_8_bit_float_without_naming_its_type(stored):
+    codes = torch.arange(-128, 128).to(torch.int8)
+    codes = codes[codes.view(stored).float().isfinite()]
+    torch.compiler.reset()
+    assert torch.equal(
+        torch.compile(widen, backend="aot_eager")(codes, stored, torch.bfloat16), codes.view(stored).bfloat16()
+    )

@@ -10,14 +10,15 @@ import torch
 SHARD_BYTES = 5 * 10**9
 
 
-def random_tensor(name: str, shape: torch.Size) -> torch.Tensor:
+def random_tensor(name: str, shape: torch.Size, device: str) -> torch.Tensor:
+    noise = torch.randn(shape, device=device)
     if len(shape) > 1 and "gamma" not in name:
-        return (torch.randn(shape) / math.sqrt(math.prod(shape[1:]))).bfloat16()
-    return (torch.randn(shape) * 0.02 + (0 if name.endswith("bias") else 1)).bfloat16()
+        return (noise / math.sqrt(math.prod(shape[1:]))).bfloat16()
+    return (noise * 0.02 + (0 if name.endswith("bias") else 1)).bfloat16()
 
 
-def write_weights(model: torch.nn.Module, folder: Path, stem: str, hollow: bool) -> None:
-    """Write bf16 shards one tensor at a time, so any size fits in memory."""
+def write_weights(model: torch.nn.Module, folder: Path, stem: str, hollow: bool, device: str = "cpu") -> None:
+    """Write bf16 shards one tensor at a time, so any size fits in memory. The values are drawn on `device`."""
     shards: list[dict[str, torch.Size]] = [{}]
     tied = getattr(model, "all_tied_weights_keys", {})
     for name, tensor in model.state_dict().items():
@@ -41,7 +42,7 @@ def write_weights(model: torch.nn.Module, folder: Path, stem: str, hollow: bool)
         with path.open("wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
             for name in [] if hollow else sorted(shard):
-                file.write(random_tensor(name, shard[name]).view(torch.int16).numpy().tobytes())
+                file.write(random_tensor(name, shard[name], device).cpu().view(torch.int16).numpy().data)
             file.truncate(8 + len(text) + end)
     if len(shards) > 1:
         index = {"metadata": {}, "weight_map": weight_map}

@@ -8,7 +8,8 @@ import torch
 
 from lowvram_init.cli.probes.kernel_speed import relative_speed, shape_to_time
 from lowvram_init.errors import first_line
-from lowvram_init.integrations.omni import in_process, seams
+from lowvram_init.integrations import seams
+from lowvram_init.integrations.omni import in_process
 from lowvram_init.integrations.plugin import LOAD_FORMAT
 from lowvram_init.offload.check import check_streaming
 from lowvram_init.quant import fused

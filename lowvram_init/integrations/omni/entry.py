@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lowvram_init.errors import LowVramError, OptionError, UnsupportedError
-from lowvram_init.integrations.omni import seams
+from lowvram_init.integrations import seams
 from lowvram_init.integrations.plugin import LOAD_FORMAT
 
 if TYPE_CHECKING:

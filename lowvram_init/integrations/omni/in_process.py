@@ -8,7 +8,8 @@ from typing import Any
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError, UnsupportedError, first_line
-from lowvram_init.integrations.omni import entry, seams
+from lowvram_init.integrations import seams
+from lowvram_init.integrations.omni import entry
 from lowvram_init.integrations.omni.cardless import cpu_as_platform
 from lowvram_init.integrations.omni.folders import refuse_quantized_components
 from lowvram_init.integrations.plugin import LOAD_FORMAT

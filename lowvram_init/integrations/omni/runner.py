@@ -18,7 +18,8 @@ from vllm_omni.errors import OmniClientError
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import exported
 from lowvram_init.errors import BudgetError, UnsupportedError
-from lowvram_init.integrations.omni import entry, graphs, lora, offload, seams, settings, sleep
+from lowvram_init.integrations import seams
+from lowvram_init.integrations.omni import entry, graphs, lora, offload, settings, sleep
 from lowvram_init.integrations.omni.build import build, move_tables
 from lowvram_init.integrations.omni.linears import QuantizeLater
 from lowvram_init.integrations.requests import read_request

@@ -47,7 +47,7 @@ def kernels_for(
         if not kernels and choice not in (None, "reference"):
             logger.warning("Passing over the %s kernel %r: it does not exist on this card.", format.name, choice)
         for shape, kernel in choose_kernels(format.kernel_format or format, kernels, own, device).items():
-            chosen[format, shape] = _lowering(format, kernel)
+            chosen[format, shape] = lowering(format, kernel)
     return {layer: _stacking(layer[0], tuple(chosen[run] for run in found)) for layer, found in runs.items()}
 
 
@@ -56,7 +56,7 @@ def _runs(format: Format, shape: LayerShape) -> list[tuple[Format, LayerShape]]:
 
 
 @functools.cache
-def _lowering(format: Format, kernel: Kernel) -> Kernel:
+def lowering(format: Format, kernel: Kernel) -> Kernel:
     """`kernel`, for a format that first turns its operands into the kernel's."""
     if kernel.format == format:
         return kernel

@@ -1,8 +1,10 @@
-"""The places in vLLM-Omni that this loader leans on."""
+"""All that this loader patches in other libraries, or uses of their private parts."""
 
 import importlib
+import importlib.util
 import inspect
 from importlib import metadata
+from pathlib import Path
 
 from lowvram_init.errors import UnsupportedError, listed
 
@@ -15,7 +17,8 @@ SEAMS: list[tuple[str, str, tuple[str, ...]]] = [
     ("vllm_omni.config.resolver", "resolve_omni_config", ("cli_overrides", "stage_overrides")),
     ("vllm_omni.engine.omni_engine_base", "resolve_omni_config", ()),
     (f"{_DIFFUSION}.data", "OmniDiffusionConfig", (
-        "diffusion_model_runner_cls", "additional_config", "enable_cuda_graph_decode", "pin_cpu_memory",
+        "diffusion_model_runner_cls", "additional_config", "enable_cuda_graph_decode", "pin_cpu_memory", "model",
+        "quantization_config", "enforce_eager", "model_config", "custom_pipeline_args",
     )),
     (_RUNNER, "DiffusersPipelineLoader", ()),
     (_RUNNER, "DiffusionModelRunner.load_model", ("memory_pool_context_fn", "load_format", "initialize_lora")),
@@ -26,14 +29,35 @@ SEAMS: list[tuple[str, str, tuple[str, ...]]] = [
     (_LOADER, "DiffusersPipelineLoader._apply_skip_softmax_calibration", ("model",)),
     (_LOADER, "DiffusersPipelineLoader.ComponentSource", ("model_or_path", "subfolder", "prefix")),
     (f"{_DIFFUSION}.registry", "_apply_wan_vae_fastpath_if_enabled", ("model", "od_config")),
+    (f"{_DIFFUSION}.registry", "DiffusionModelRegistry", ()),
     (f"{_DIFFUSION}.lora.loader", "_prepare_lora_delta", ("compute_device",)),
     (f"{_DIFFUSION}.offloader.config", "ResolvedOffload", ("strategy", "pin_memory")),
     (f"{_DIFFUSION}.offloader.module_collector", "ModuleDiscovery.discover", ()),
     (f"{_DIFFUSION}.offloader.offload_plan", "OffloadPlan", ("encoder_block_attrs",)),
     (f"{_DIFFUSION}.offloader.sequential_backend", "SequentialOffloadHook._move_params", ("target_device",)),
+    (f"{_DIFFUSION}.offloader.sequential_backend", "SequentialOffloadHook._HOOK_NAME", ()),
     (f"{_DIFFUSION}.worker.diffusion_worker", "DiffusionWorker.sleep", ("level",)),
     (f"{_DIFFUSION}.worker.diffusion_worker", "DiffusionWorker.wake_up", ("tags",)),
 ]  # fmt: skip
+# Attributes of instances, and names in modules that are slow to import: the file must still have them.
+MENTIONS: dict[str, tuple[str, ...]] = {
+    "vllm_omni/entrypoints/omni_base.py": ("init_timeout", "stage_init_timeout"),
+    "vllm_omni/diffusion/hooks/base.py": ("_hook_registry",),
+    "vllm_omni/diffusion/registry.py": ("_try_load_model_cls",),
+    "vllm_omni/diffusion/offloader/config.py": ("_resolved_diffusion_offload",),
+    "vllm_omni/diffusion/offloader/offload_plan.py": ("_offload_plan",),
+    "vllm_omni/diffusion/models/qwen_image_21/autoencoder_kl_qwenimage21.py": ("_tiled_decode_adaptive",),
+    "vllm_omni/inputs/data.py": ("generator",),
+    "vllm/model_executor/layers/linear.py": ("quant_method", "weight_loader"),
+    "diffusers/models/modeling_utils.py": ("from_pretrained", "_fix_state_dict_keys_on_load", "_keep_in_fp32_modules"),
+    "diffusers/utils/dynamic_modules_utils.py": ("get_class_in_module",),
+    "transformers/dynamic_module_utils.py": ("get_class_in_module",),
+    "transformers/configuration_utils.py": ("name_or_path",),
+    "transformers/modeling_utils.py": (
+        "from_pretrained", "_from_config", "_get_dtype_plan", "_keys_to_ignore_on_load_missing",
+        "_keys_to_ignore_on_load_unexpected", "generation_config",
+    ),
+}  # fmt: skip
 
 
 def installed(name: str) -> str:
@@ -44,6 +68,10 @@ def installed(name: str) -> str:
 
 
 def moved() -> list[str]:
+    return [*_moved_attributes(), *_lost_mentions()]
+
+
+def _moved_attributes() -> list[str]:
     problems = []
     for module, path, parameters in SEAMS:
         try:
@@ -55,6 +83,16 @@ def moved() -> list[str]:
             continue
         have = inspect.signature(found).parameters if parameters else {}  # type: ignore[arg-type]
         problems += [f"{module}.{path} no longer takes {name}" for name in parameters if name not in have]
+    return problems
+
+
+def _lost_mentions() -> list[str]:
+    problems = []
+    for file, names in MENTIONS.items():
+        package = importlib.util.find_spec(file.partition("/")[0])
+        path = Path(package.origin).parents[1] / file if package and package.origin else None
+        text = path.read_text(encoding="utf-8") if path and path.exists() else ""
+        problems += [f"{file} no longer has {name}" for name in names if name not in text]
     return problems
 
 
