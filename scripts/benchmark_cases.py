@@ -118,11 +118,65 @@ def quanto(folder: Path, format: str) -> Load:
     return run
 
 
-CASES = {case.__name__: case for case in (lowvram, export, floor, torchao_on_load, torchao_afterwards, quanto)}
+def comfy_kitchen(folder: Path, format: str) -> Load:
+    """Read each layer and quantize it, with no model. In float32: most CPUs are many times slower in bfloat16."""
+    from comfy_kitchen.tensor import AsymW4A8Int8Layout, TensorWiseINT8Layout
+    from safetensors import safe_open
+
+    rotated_int8 = functools.partial(TensorWiseINT8Layout.quantize, per_channel=True, convrot=True)
+    quantize = {"int8-convrot": rotated_int8, "int4": AsymW4A8Int8Layout.quantize}[format]
+
+    def run() -> object:
+        results = []
+        for path in folder.glob("*.safetensors"):
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    tensor = file.get_tensor(name)
+                    is_linear = name.startswith("transformer_blocks.") and tensor.dim() == 2
+                    results.append(quantize(tensor.float()) if is_linear else tensor.clone())
+        return results
+
+    return run
+
+
+def gguf_of(folder: Path) -> Path:
+    """The DiT in Q8_0, written on first use."""
+    import gguf
+
+    path = folder.parent / "dit-Q8_0.gguf"
+    if not path.exists():
+        writer = gguf.GGUFWriter(path, "benchmark")
+        for name, stored in open_checkpoint(Location(Repository(folder))).items():
+            is_linear = name.startswith("transformer_blocks.") and len(stored.shape) == 2
+            qtype = gguf.GGMLQuantizationType["Q8_0" if is_linear else "BF16"]
+            writer.add_tensor(name, gguf.quantize(stored.read().float().numpy(), qtype), raw_dtype=qtype)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    return path
+
+
+def lowvram_gguf(folder: Path, format: str) -> Load:
+    import gguf  # noqa: F401
+
+    path = gguf_of(folder)
+    return lambda: read_once(load(folder, weights=path, device="cpu"))
+
+
+def diffusers_gguf(folder: Path, format: str) -> Load:
+    import diffusers.quantizers.gguf.utils
+
+    path, config = gguf_of(folder), diffusers.GGUFQuantizationConfig(compute_dtype=torch.bfloat16)
+    return lambda: DIT.from_single_file(str(path), config=str(folder), quantization_config=config, dtype=torch.bfloat16)
+
+
+OURS = (lowvram, export, floor, lowvram_gguf)
+CASES = {c.__name__: c for c in (*OURS, torchao_on_load, torchao_afterwards, quanto, comfy_kitchen, diffusers_gguf)}
 
 
 def is_quantized(layer: Any) -> bool:
-    return layer.weight.dtype == torch.int8 or type(layer.weight.data) is not torch.Tensor
+    return hasattr(layer, "kernel") or type(layer.weight.data) is not torch.Tensor
 
 
 def main(case: str, folder: str, format: str) -> None:

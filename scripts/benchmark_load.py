@@ -20,12 +20,18 @@ PEERS = {
     "load, then quantize_": "torchao_afterwards",
     "optimum-quanto": "quanto",
 }
+ONE_PEER = {
+    "int8-convrot": ("lowvram", "comfy_kitchen"),
+    "int4": ("lowvram", "comfy_kitchen"),
+    "gguf": ("lowvram_gguf", "diffusers_gguf"),
+}
+FORMATS = ["int8", "fp8", *ONE_PEER]
 HUGE = ", huge pages"
 Figures = dict[str, float]
 
 
 def set_page_cache(folder: Path, warm: bool) -> None:
-    for path in folder.glob("*.safetensors"):
+    for path in (*folder.glob("*.safetensors"), *folder.parent.glob("*.gguf")):
         with path.open("rb", buffering=0) as file:
             if warm:
                 buffer = bytearray(1 << 24)
@@ -104,6 +110,20 @@ def ratios(warm: dict[str, Figures]) -> list[str]:
     return [f"{label}: {ratio:.2f}x" for label, ratio in found.items()]
 
 
+def against_one_peer(dit: Path, format: str, repeats: int) -> str:
+    ours, peer = ONE_PEER[format]
+    runs: dict[str, list[Figures]] = {case: [] for case in (ours, "floor", peer)}
+    for _ in range(repeats):
+        for case, found in runs.items():
+            found.append(run_case(case, dit, format))
+    best = {case: fastest(found) for case, found in runs.items()}
+    rows = [[format, "wall s", "CPU s", "peak anonymous"]]
+    rows += [[case, f"{f['wall']:.2f}", f"{f['cpu']:.2f}", mib(int(f["anonymous"]))] for case, f in best.items()]
+    lines = [table(rows), f"Speed against {peer}: {best[peer]['wall'] / best[ours]['wall']:.2f}x"]
+    lines.append(f"Wall time against the floor: {best[ours]['wall'] / best['floor']['wall']:.2f}x")
+    return "\n".join([*lines, f"The result: {mib(int(best[ours]['result']))}"])
+
+
 def scaling(repeats: int) -> str:
     folders = {blocks: rig.pipeline("wide", "--blocks", str(blocks)) / "transformer" for blocks in (2, 20)}
     found = {n: fastest([run_case("lowvram", f, "int8") for _ in range(repeats)]) for n, f in folders.items()}
@@ -116,7 +136,7 @@ def scaling(repeats: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--formats", nargs="*", choices=("int8", "fp8"), default=["int8", "fp8"])
+    parser.add_argument("--formats", nargs="*", choices=FORMATS, default=FORMATS)
     parser.add_argument("--repeats", type=int, default=3, help="warm runs of each case; the fastest counts")
     parser.add_argument("--skip", nargs="+", choices=("cold", "peers", "scaling"), default=[])
     parser.add_argument(
@@ -129,6 +149,9 @@ def main() -> None:
     size = sum(path.stat().st_size for path in dit.glob("*.safetensors"))
     print(f"The wide DiT, {mib(size)} in bf16, on {len(os.sched_getaffinity(0))} cores. Memory is above the imports'.")
     for format in args.formats:
+        if format in ONE_PEER:
+            print(f"\n{against_one_peer(dit, format, args.repeats)}", flush=True)
+            continue
         print(f"\n{compare(dit, format, args.repeats, 'cold' not in args.skip, 'peers' not in args.skip)}", flush=True)
     if "scaling" not in args.skip:
         print(f"\n{scaling(args.repeats)}")

@@ -1,7 +1,7 @@
-"""Compare our int8 and FP8 with torchao's and with per-tensor FP8, on trained weights and the same layers.
+"""Compare our formats with torchao's, per-tensor FP8 and bitsandbytes' NF4, on trained weights and the same layers.
 
 Each figure is the relative error against the unquantized model, in float32 on the CPU. Exit status 1 means that one
-of ours is worse than torchao's by more than the noise.
+of ours is worse than its peer by more than the noise.
 """
 
 import argparse
@@ -30,6 +30,13 @@ TEXTS = [
     "The committee met on Tuesday and agreed to repair the bridge before the winter rains.",
 ]
 TORCHAO = {"int8": Int8WeightOnlyConfig, "fp8": Float8WeightOnlyConfig}
+PEERS = {
+    "int8": "torchao int8",
+    "fp8": "torchao fp8",
+    "int8-convrot": "int8",
+    "int8-convrot w8a8": "int8 w8a8",
+    "int4": "nf4",
+}
 
 
 def language_outputs(name: str, model: Any) -> Tensor:
@@ -67,10 +74,19 @@ def with_per_tensor_fp8(model: nn.Module, layers: set[str]) -> nn.Module:
     return model
 
 
+def with_nf4(model: nn.Module, layers: set[str]) -> nn.Module:
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    model = copy.deepcopy(model)
+    for weight in (model.get_parameter(f"{name}.weight") for name in layers):
+        weight.copy_(dequantize_4bit(*quantize_4bit(weight.data, blocksize=64, quant_type="nf4")))
+    return model
+
+
 @torch.no_grad()
 def errors(name: str) -> dict[str, float]:
-    def load(quantization: str | None) -> Any:
-        return lowvram_init.load(name, quantization=quantization, device="cpu", dtype=torch.float32)
+    def load(quantization: str | None, kernel: str | None = None) -> Any:
+        return lowvram_init.load(name, quantization=quantization, kernel=kernel, device="cpu", dtype=torch.float32)
 
     def error(model: nn.Module) -> float:
         return float((MODELS[name](name, model) - exact).norm() / exact.norm())
@@ -82,7 +98,10 @@ def errors(name: str) -> dict[str, float]:
         ours = load(format)
         layers = {path for path, module in ours.named_modules() if hasattr(module, "weight_scale")}
         found |= {format: error(ours), f"torchao {format}": error(with_torchao(original, layers, format))}
-    return found | {"per-tensor fp8": error(with_per_tensor_fp8(original, layers)), "layers": len(layers)}
+    found["per-tensor fp8"] = error(with_per_tensor_fp8(original, layers))
+    found |= {format: error(load(format)) for format in ("int8-convrot", "int4")}
+    found |= {f"{format} w8a8": error(load(format, "w8a8")) for format in ("int8", "int8-convrot")}
+    return found | {"nf4": error(with_nf4(original, layers)), "layers": len(layers)}
 
 
 def main() -> int:
@@ -94,7 +113,7 @@ def main() -> int:
     rows = [["model", *next(iter(found.values()))]]
     rows += [[name, *(str(v) if k == "layers" else f"{v:.3%}" for k, v in row.items())] for name, row in found.items()]
     print(json.dumps(found, indent=2) if args.json else table(rows))
-    return int(any(row[format] > NOISE * row[f"torchao {format}"] for row in found.values() for format in TORCHAO))
+    return int(any(row[ours] > NOISE * row[peer] for row in found.values() for ours, peer in PEERS.items()))
 
 
 if __name__ == "__main__":

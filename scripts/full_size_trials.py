@@ -4,6 +4,7 @@ One trial takes a few minutes and up to 20 GiB of RAM. An export takes its real 
 """
 
 import argparse
+import dataclasses
 import json
 import re
 import shlex
@@ -29,6 +30,7 @@ class Trial:
     requests: tuple[str, ...] = ("1024x1024",)
     family: str = "qwen-image-2.1"
     exported: bool = False
+    files: dict[str, list[str]] | None = None  # by component, from `rig.hollow_files`
     most_card_mib: int | None = None
     most_host_mib: int = 20 * 1024
     dit_streams: tuple[bool | None, ...] = ()  # in each request; None for either
@@ -69,6 +71,18 @@ TRIALS = {
     "z-image": Trial(15_000, INT8, family="z-image"),
     "flux": Trial(15_000, INT8, family="flux"),
     "export": Trial(3_072, "", exported=True, most_host_mib=3 * 1024, least_free_mib=0),
+    "comfy-files": Trial(
+        7_000,
+        "",
+        files={"transformer": ["dit.safetensors"], "text_encoder": ["encoder.safetensors"]},
+        most_host_mib=3072,
+    ),
+    "gguf-files": Trial(
+        7_000,
+        "",
+        files={"transformer": ["dit.gguf"], "text_encoder": ["encoder.gguf", "mmproj.gguf"]},
+        most_host_mib=3072,
+    ),
     "export-20b": Trial(15_000, "", family="qwen-image", exported=True),
     **{f"recipe-{path.stem}": recipe(path) for path in sorted(rig.ROOT.glob("recipes/*gb.md"))},
 }
@@ -105,6 +119,11 @@ def serve(model: Path, trial: Trial, out: Path) -> dict[str, Any]:
 
 def run(name: str) -> dict[str, Any]:
     trial, out = TRIALS[name], OUT / name
+    if trial.files:
+        folder = rig.hollow_files()
+        components = {name: [str(folder / file) for file in files] for name, files in trial.files.items()}
+        flags = shlex.join(["--additional-config", json.dumps({"lowvram": {"components": components}})])
+        return serve(folder / "base", dataclasses.replace(trial, flags=flags), out)
     model = rig.full_size(trial.family)
     if not trial.exported:
         return serve(model, trial, out)

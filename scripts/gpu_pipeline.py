@@ -31,6 +31,8 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/rig"))
 FORMATS: dict[str, dict[str, Any]] = {
     "int8": {"quantization": "int8"},
     "fp8": {"quantization": "fp8"},
+    "int8-convrot": {"quantization": "int8-convrot"},
+    "int4": {"quantization": "int4"},
 }
 WARM_UP_STEPS = 2  # these may compile: the first takes the prompt, and the second reads its cached keys and values
 COLUMNS = [

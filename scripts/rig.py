@@ -1,5 +1,6 @@
 """Lets the scripts beside it use the test rig: the pipeline generators, and the real server on a software card."""
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -28,3 +29,12 @@ def full_size(family: str) -> Path:
         server.make_family(MODELS, family, "--full")
         done.touch()
     return MODELS / family
+
+
+def hollow_files() -> Path:
+    """Full-size Qwen-Image-2.1 as ComfyUI files and GGUFs, and in `base` the rest of it."""
+    folder = MODELS / "hollow-files"
+    if not (folder / "base").exists():  # written last
+        script = ROOT / "tests/rig/hollow_files.py"
+        subprocess.run([sys.executable, script, full_size("qwen-image-2.1"), folder], check=True)
+    return folder

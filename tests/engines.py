@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -78,6 +79,15 @@ def stream_everything(residency):
     residency.evict(2**60)
     assert residency.groups
     assert all(group.offloaded for group in residency.groups)
+
+
+def without_weights(model, folder, *components):
+    """A copy of the pipeline in `folder`, with only the configs of these components."""
+    bare = shutil.copytree(model, folder / "bare")
+    for name in components:
+        for path in (bare / name).glob("*.safetensors*"):
+            path.unlink()
+    return bare
 
 
 def pixels(image):

@@ -36,7 +36,7 @@ def foreign_file(start: bytes) -> str | None:
     if start[8:9] == b"{" and start[4:8] == bytes(4):
         return None  # a header's length can spell anything below
     if start.startswith(b"GGUF"):
-        return "is a GGUF file. Use the model's original safetensors weights."
+        return "is a GGUF file. End its name in .gguf, and give it in the components option."
     if start.startswith(b"PK\x03\x04") or (start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")):
         return "is a pickle, which can run code, so it is never opened. Use the model's safetensors weights."
     if start.lstrip().startswith((b"<", b'{"', b"{\n", b"{ ")):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import codecs
+import contextlib
 import functools
 import json
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowvram_init.checkpoint.files import DOWNLOAD_AGAIN, WeightFile
-from lowvram_init.checkpoint.foreign import refuse_single_file
+from lowvram_init.checkpoint.foreign import is_known_quantization
 from lowvram_init.checkpoint.header import foreign_file
 from lowvram_init.errors import CheckpointError
 
@@ -36,7 +37,9 @@ class Repository:
         if not self.name.strip():
             raise CheckpointError("The model's name is empty. Give a folder or a Hub id.")
         if os.path.isfile(path):
-            refuse_single_file(path)
+            raise CheckpointError(
+                f"{path} is a single file. Give the folder that holds model_index.json or config.json."
+            )
         if os.path.isdir(path):
             self.folder = _snapshot(path, revision) if (path / "snapshots").is_dir() else path
         elif self.name.startswith(("/", ".", "~")):
@@ -107,12 +110,14 @@ class Repository:
 
     @functools.cached_property
     def readable_folder(self) -> Path:
-        """The folder to give to other libraries, which fail on JSON that starts with a byte-order mark.
+        """The folder to give to other libraries.
 
+        They fail on JSON that starts with a byte-order mark, and would act on a quantization that we read ourselves.
         Where there is such a file, this is a temporary folder of links and clean copies.
         """
         files = list(self.files())
         marked = {path for path in files if path.suffix == ".json" and _starts_with_mark(path)}
+        marked |= {path for path in files if path.name == "config.json" and self._has_known_quantization(path)}
         if not marked:
             return self.folder
         shadow = Path(tempfile.mkdtemp(prefix="lowvram-"))
@@ -121,10 +126,22 @@ class Repository:
             twin = shadow / path.relative_to(self.folder)
             twin.parent.mkdir(parents=True, exist_ok=True)
             if path in marked:
-                twin.write_text(json.dumps(self.read_json(path)))
+                twin.write_text(json.dumps(self.read_config(path)))
             else:
                 twin.symlink_to(path)
         return shadow
+
+    def read_config(self, path: Path) -> dict[str, Any]:
+        """Less a `quantization_config` that our own sources take care of."""
+        config = self.read_json(path)
+        if is_known_quantization(config.get("quantization_config")):
+            del config["quantization_config"]
+        return config
+
+    def _has_known_quantization(self, path: Path) -> bool:
+        with contextlib.suppress(CheckpointError):  # whoever needs the file reports it
+            return is_known_quantization(self.read_json(path).get("quantization_config"))
+        return False
 
 
 def _starts_with_mark(path: Path) -> bool:

@@ -65,7 +65,10 @@ class StoredTensor:
         first = runs[0].tensor
         shape = (sum(run.size for run in runs), *first.shape[1:])
         plain = tuple(inner for run in runs for inner in run.tensor.runs_in(run.start, run.size))
-        return cls(name, first.file, first.offset, shape, first.dtype, runs=plain)
+        if len(plain) == 1 and plain[0].size == plain[0].tensor.shape[0]:
+            return plain[0].tensor.renamed(name)
+        dtype = first.dtype if len({run.tensor.dtype for run in plain}) == 1 else torch.float32
+        return cls(name, first.file, first.offset, shape, dtype, runs=plain)
 
     @property
     def path(self) -> Path:
@@ -88,17 +91,21 @@ class StoredTensor:
 
     @property
     def is_plain(self) -> bool:
-        return not (self.parts or self.runs)
+        return not (self.parts or self.runs or self.compute)
 
     @property
     def is_quantized(self) -> bool:
-        return self.format is not None or any(run.tensor.format for run in self.runs)
+        return self.format is not None or any(inner.is_quantized for inner in self._inner)
+
+    @property
+    def _inner(self) -> tuple[StoredTensor, ...]:
+        return (*self.parts, *(run.tensor for run in self.runs))
 
     def files(self) -> set[WeightFile]:
-        return {self.file}.union(*(inner.files() for inner in (*self.parts, *(run.tensor for run in self.runs))))
+        return {self.file}.union(*(inner.files() for inner in self._inner))
 
     def renamed(self, name: str) -> StoredTensor:
-        return dataclasses.replace(self, name=name)
+        return self if name == self.name else dataclasses.replace(self, name=name)
 
     def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> StoredTensor:
         """The same values in another shape, or the same plain bytes as another dtype."""
@@ -108,6 +115,17 @@ class StoredTensor:
             return dataclasses.replace(self, shape=tuple(shape), dtype=dtype or self.dtype)
         kind = dtype or self.dtype
         return self.computed(shape, kind, lambda values: values.reshape(-1).view(kind).view(tuple(shape)), self)
+
+    def as_one(self) -> StoredTensor:
+        """Where its runs share a format: the same rows as one tensor in that format, whose parts have the runs."""
+        format = self.runs[0].tensor.format if self.runs else None
+        if format is None or any(run.tensor.format != format for run in self.runs):
+            return self
+        parts = [
+            self.joined(self.name, [Rows(run.tensor.parts[index], run.start, run.size) for run in self.runs])
+            for index in range(len(self.runs[0].tensor.parts))
+        ]
+        return self.quantized(self.name, self.shape, format, parts)
 
     def runs_in(self, start: int, count: int) -> Iterator[Rows]:
         """`count` rows from `start`, as runs of tensors that have no runs themselves."""

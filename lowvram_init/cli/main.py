@@ -20,8 +20,13 @@ _ABOUT = {
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
-    parser.add_argument("-q", "--quantization", metavar="Q", help="fp8, int8, or JSON with one for each component")
+    parser.add_argument("-q", "--quantization", metavar="Q", help="int8, int8-convrot, fp8, int4, or JSON by component")
     parser.add_argument("--ignore", action="append", metavar="GLOB", help="layers to leave unquantized; repeatable")
+    parser.add_argument("--include", action="append", metavar="GLOB", help="kept layers to quantize too; repeatable")
+    parser.add_argument(
+        "--component", action="append", metavar="NAME=SOURCE",
+        help="take a component's weights from a file, a folder or the Hub; repeatable",
+    )  # fmt: skip
     parser.add_argument("--unused", action="append", metavar="GLOB", help="stored tensors to leave out; repeatable")
     parser.add_argument("--backend", choices=("omni", "diffusers"), help="default: omni where it is installed")
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
@@ -36,7 +41,7 @@ def _add_placement_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reserve", metavar="SIZE", help="free card memory to leave to the desktop; default: 512MiB")
     parser.add_argument("--gpu-memory-utilization", type=float, metavar="F", help="the budget as a part of the card")
     parser.add_argument("--size", metavar="WxH", help="the request to keep room for; default: 1024x1024")
-    parser.add_argument("--kernel", help="reference, w8a8, cutlass, torch, torch-unfused or triton")
+    parser.add_argument("--kernel", help="reference, w8a8, comfy-kitchen, cutlass, torch, torch-unfused or triton")
     parser.add_argument("--cache-dir", metavar="DIR", help="keep the quantized weights there, and map them from it")
     offload = parser.add_mutually_exclusive_group()
     offload.add_argument("--enable-cpu-offload", action="store_true", help="as for vllm serve")

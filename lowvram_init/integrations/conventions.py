@@ -5,6 +5,7 @@ import re
 
 from torch import nn
 
+from lowvram_init.integrations import comfy_kitchen
 from lowvram_init.model.model import Component, Model, Role, Traits
 from lowvram_init.offload.savers.vae_tiling import TILE
 
@@ -31,7 +32,8 @@ _FUSIONS = (
 
 def annotated(model: Model, also_sensitive: frozenset[nn.Module] = frozenset()) -> Model:
     components = [dataclasses.replace(c, traits=_traits(model, c, also_sensitive)) for c in model.components]
-    return dataclasses.replace(model, components=components, fusions=_FUSIONS)
+    kernels = [*model.kernels, comfy_kitchen.KERNEL]
+    return dataclasses.replace(model, components=components, fusions=_FUSIONS, kernels=kernels)
 
 
 def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Module]) -> Traits:

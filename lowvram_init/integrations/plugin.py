@@ -26,11 +26,18 @@ def _guard_engine(module: ModuleType) -> None:
     entry.guard_engine(module)
 
 
+def _register_formats(module: ModuleType) -> None:
+    from lowvram_init.integrations.omni import methods
+
+    methods.register_formats(module)
+
+
 @functools.cache
 def register() -> None:
     """Also called as one of vLLM-Omni's platform plugins, where returning None means "not a platform"."""
     wrapt.register_post_import_hook(_register_loader, "vllm.model_executor.model_loader")
     wrapt.register_post_import_hook(_wrap_resolver, "vllm_omni.config.resolver")
+    wrapt.register_post_import_hook(_register_formats, "vllm_omni.quantization.factory")
     # The public classes are the least likely to move, so they are where a moved seam is noticed.
     wrapt.register_post_import_hook(_guard_engine, "vllm_omni.entrypoints.omni")
     wrapt.register_post_import_hook(_guard_engine, "vllm_omni.entrypoints.async_omni")

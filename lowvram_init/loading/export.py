@@ -41,7 +41,7 @@ def homes_of(model: Model) -> dict[tuple[str, WeightFile], tuple[Path, StoredTen
 def formats_of(model: Model) -> dict[Path, dict[str, Format]]:
     """The format of each quantized tensor, by its checkpoint's folder and its name."""
     formats = {
-        folder: {name: tensor.format for name, tensor in tensors.items() if tensor.format}
+        folder: {name: format for name, tensor in tensors.items() if (format := tensor.as_one().format)}
         for folder, tensors in model.checkpoints.items()
         if folder.is_relative_to(model.repository.folder)
     }
@@ -152,7 +152,8 @@ def write_export(model: Model, out: Path, device: torch.device, extra: Mapping[s
 def _jobs(model: Model, folder: Path, formats: Mapping[str, Format]) -> Iterator[tuple[str, slice, SliceJob]]:
     """Each tensor's name, which of its slots to fill, and the job that would fill them whole."""
     parameters = {source.identity for weight in model.weights() if weight.is_parameter for source in weight.sources}
-    for name, source in model.checkpoints[folder].items():
+    for name, tensor in model.checkpoints[folder].items():
+        source = tensor.as_one()
         if source.format:
             for index, part in enumerate(source.parts):
                 is_finite = functools.partial(source.format.is_finite, index)

@@ -26,6 +26,11 @@ class CheckpointSet:
         self.by_folder: dict[Path, Checkpoint] = {}
         self._opened: dict[tuple[object, ...], Checkpoint] = {}
 
+    @property
+    def has_quantized(self) -> bool:
+        known = (*self.replaced.values(), *self.by_folder.values())
+        return any(tensor.is_quantized for tensors in known for tensor in tensors.values())
+
     def locate(
         self, model: str | os.PathLike[str], subfolder: str | None, revision: str | None = None
     ) -> tuple[Repository, str]:

@@ -15,7 +15,7 @@ from lowvram_init.quant.formats import FORMATS, Format
 from lowvram_init.quant.formats.torchao import Torchao, is_torchao_config
 from lowvram_init.system.sizes import parse_size
 
-KEYS = ("vram", "ram", "reserve", "size", "ignore", "include", "unused", "kernel", "cache_dir")
+KEYS = ("vram", "ram", "reserve", "size", "ignore", "include", "unused", "kernel", "cache_dir", "components")
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _parse_format(value: object, component: str) -> tuple[Format | None, tuple[s
             raise OptionError(f'quantization {dict(value)!r} must have the form {{"method": "int8"}}.')
         ignore = tuple(f"{component}*{part}*" for part in _patterns(value.get("ignored_layers"), "ignored_layers"))
         value = value["method"]
-    name = value.strip().lower() if isinstance(value, str) else None
+    name = value.strip().lower().replace("_", "-") if isinstance(value, str) else None
     if value is None or name == "none":
         return None, ignore
     if name in FORMATS:
@@ -71,6 +71,18 @@ def _patterns(value: object, option: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in items)
 
 
+def _components(value: object) -> dict[str, tuple[str, ...]]:
+    if not isinstance(value, Mapping):
+        raise OptionError(f'components={value!r} must be a mapping, such as {{"transformer": "tune.gguf"}}.')
+    components = {}
+    for name, given in value.items():
+        sources = given if isinstance(given, list | tuple) else [given]
+        if not sources or not all(isinstance(one, str | os.PathLike) and str(one).strip() for one in sources):
+            raise OptionError(f"The component {name!r} is {given!r}. Give a file, a folder, a Hub file, or a list.")
+        components[str(name).strip()] = tuple(str(one).strip() for one in sources)
+    return components
+
+
 @dataclass(frozen=True)
 class Options:
     """As `docs/options.md` describes them."""
@@ -86,6 +98,7 @@ class Options:
     unused: tuple[str, ...] = ()
     kernel: str | None = None
     cache_dir: Path | None = None
+    components: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, given: Any, quantization: object = None, gpu_memory_utilization: float | None = None) -> Options:
@@ -117,4 +130,5 @@ class Options:
             unused=_patterns(values.get("unused"), "unused"),
             kernel=str(values["kernel"]).strip().lower() if "kernel" in values else None,
             cache_dir=Path(values["cache_dir"]).expanduser() if "cache_dir" in values else None,
+            components=_components(values.get("components", {})),
         )

@@ -8,11 +8,13 @@ import time
 
 import httpx
 import huggingface_hub
+import makers
 import pytest
 import torch
 from checkpoints import logits, stock_lm
 from engines import engine
 from huggingface_hub.utils import _http
+from safetensors.torch import load_file
 
 from lowvram_init import BudgetError, CheckpointError, load
 
@@ -140,3 +142,18 @@ def test_offline_with_an_empty_cache_says_so(hub, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE is set"):
         load("org/model")
+
+
+@pytest.mark.parametrize("source", ["org/model/quants/lm-Q8_0.gguf", "org/model:q8_0"])
+def test_a_hub_file_replaces_weights_that_are_never_downloaded(source, hub, cli):
+    state, file = load_file(hub.folder / "model.safetensors"), hub.folder / "quants/lm-Q8_0.gguf"
+    file.parent.mkdir()
+    makers.write_gguf(file, state, makers.in_turn(state, ["Q8_0"], 32), makers.llama_cpp_name)
+    for other in ("lm-Q4_0.gguf", "mmproj-Q8_0.gguf"):
+        file.with_name(other).write_bytes(b"must not be fetched")
+    assert cli("plan", "org/model", "--component", f"model={source}")[0] == 0
+    assert {name for _, name in hub.downloads if not name.endswith(".json")} == set()
+    assert torch.equal(logits(load("org/model", weights=source)), logits(load(hub.folder, weights=file)))
+    assert {name for _, name in hub.downloads if not name.endswith(".json")} == {"quants/lm-Q8_0.gguf"}
+    with pytest.raises(CheckpointError, match=r"no GGUF files in Q5_K.*quants/lm-Q4_0\.gguf"):
+        load("org/model", weights="org/model:Q5_K")

@@ -160,3 +160,10 @@ def test_doctor_reports_the_machine_and_a_plugin_that_is_shut_out(cli, monkeypat
     monkeypatch.setenv("VLLM_PLUGINS", "softcard")
     status, out, _ = cli("doctor")
     assert (status, "VLLM_PLUGINS leaves it out" in out) == (1, True)
+
+
+def test_plan_names_include_only_where_it_saves_over_a_tenth(flux, families, cli):
+    def advises(model, *flags):
+        return '"include": ["*"] would save' in cli("plan", model, "-q", "int8", "--backend", "diffusers", *flags)[1]
+
+    assert [advises(flux), advises(flux, "--include", "*"), advises(families["wan"])] == [True, False, False]

@@ -30,7 +30,7 @@ GRAPHS_ARE_OFF = {
     "auk": ("enabled=not od_config.enforce_eager", eager),
     "dreamzero": ("def setup_compile", eager),
     "ming_image": ("def setup_compile", eager),
-    "internvla_a1": ('custom_args.get("compile_model")', lambda c: c.custom_pipeline_args == {"compile_model": False}),
+    "internvla_a1": ('custom_args.get("compile_model")', lambda c: not c.custom_pipeline_args["compile_model"]),
     "qwen_image_21": ("enable_cuda_graph_decode", lambda c: not c.enable_cuda_graph_decode and not eager(c)),
     "sensenova_u1": ('"VLLM_OMNI_SENSENOVA_PAGED_DECODE", "1"', lambda c: os.environ[SENSENOVA] == "0"),
     "taomate_h3": (

@@ -1,5 +1,6 @@
 """The real `vllm serve`, over HTTP. Each start takes most of a minute, so these are few."""
 
+import json
 import random
 import subprocess
 import sys
@@ -43,14 +44,14 @@ def test_fifty_mixed_requests_leave_memory_where_it_was_and_shortages_change_no_
         assert {size: response.status_code for size, response in first.items()} == statuses
         assert "4096x4096 does not fit" in first["4096x4096"].text
         running.send("64x64")
-        card, host = running.card().reserved, running.host_mib()
+        card, host = running.card().allocated, running.host_mib()
         for size in random.Random(0).choices(list(statuses), weights=(8, 8, 4, 1, 3), k=50):
             response = running.send(size)
             assert response.status_code == statuses[size]
             assert not response.is_success or image_of(response) == image_of(first[size])
         running.send("64x64")
-        print(f"card {card} -> {running.card().reserved} MiB, host {host} -> {running.host_mib()} MiB")
-        assert running.card().reserved == card
+        print(f"card {card} -> {running.card().allocated} MiB, host {host} -> {running.host_mib()} MiB")
+        assert running.card().allocated == card
         assert running.host_mib() <= 1.03 * host
         assert running.card().most_reserved <= 136
         assert "Streamed for 448x448" in running.log
@@ -62,7 +63,7 @@ def test_fifty_mixed_requests_leave_memory_where_it_was_and_shortages_change_no_
 
 
 def test_another_program_takes_a_fifth_of_the_card_between_requests(small, tmp_path):
-    flags = [*OURS, "--quantization", "int8", "--additional-config", '{"lowvram": {"size": "256x256"}}']
+    flags = [*OURS, "--quantization", "int8-convrot", "--additional-config", '{"lowvram": {"size": "256x256"}}']
     with Server(small, flags, 800, tmp_path) as running:
         assert running.wait_until_ready(), running.first_error()
         expected, alone = image_of(running.send("256x256")), running.card()
@@ -76,12 +77,13 @@ def test_another_program_takes_a_fifth_of_the_card_between_requests(small, tmp_p
 
 
 def test_tensor_parallel_ranks_hold_their_slices_and_give_one_cards_image(small, tmp_path):
-    with engine(small, quantization="int8") as one:
+    formats = {"transformer": "int4", "text_encoder": "int8"}
+    with engine(small, quantization=formats) as one:
         expected = one.paint()
         whole = next(c.device_bytes for c in one.runner.loaded.report.components if c.name == "transformer") >> 20
     with Server(
         small,
-        [*OURS, "--quantization", "int8", "--tensor-parallel-size", "2"],
+        [*OURS, "--quantization", json.dumps(formats), "--tensor-parallel-size", "2"],
         1000,
         tmp_path,
         env={"SOFTCARD_COUNT": "2"},

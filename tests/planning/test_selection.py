@@ -36,3 +36,10 @@ def test_a_vae_is_never_chosen(tmp_path):
     model = toy_model(tmp_path, role=Role.VAE)
     with pytest.raises(OptionError, match="matches no layer"):
         selected(model)
+
+
+def test_include_adds_kept_layers_of_blocks_and_ignore_wins(tmp_path):
+    found = selected(toy_model(tmp_path), include=["*"], ignore=["blocks.1.*"])
+    assert found == ["blocks.0.modulation.weight", *BLOCK_LINEARS[:2]]
+    with pytest.raises(OptionError, match="The include pattern 'out' matches no layer"):
+        selected(toy_model(tmp_path), include=["out"])

@@ -1,12 +1,14 @@
 """What a source must do, and the choice among them."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from lowvram_init.checkpoint import foreign
+from lowvram_init.checkpoint import foreign, shards
+from lowvram_init.checkpoint.header import Header, parse_header
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.stored import StoredTensor
 
@@ -32,6 +34,28 @@ class Location:
     def names(self) -> list[str]:
         return [self.file] if self.file else self.repository.names(self.subfolder)
 
+    @property
+    def has_safetensors(self) -> bool:
+        return bool(self.file or self.patterns) or any(".safetensors" in name for name in self.names)
+
+    @functools.cached_property
+    def header(self) -> Header:
+        """Of its safetensors files together, as they are stored. Several sources look at it."""
+        if self.file:
+            return parse_header(self.repository.open_file(self.folder / self.file))
+        if self.has_safetensors:
+            return shards.read_headers(self.repository, self.subfolder, self.variant, self.patterns)
+        return Header({}, {})
+
+    @functools.cached_property
+    def quantization_config(self) -> Any:
+        config = self.repository.read_json(self.folder / "config.json") if "config.json" in self.names else {}
+        return config.get("quantization_config") or {}
+
+    def refuse_unknown_quantization(self) -> None:
+        if not foreign.is_known_quantization(self.quantization_config):
+            foreign.refuse_quantized_config(self.folder / "config.json", self.quantization_config)
+
 
 class Source(abc.ABC):
     """One kind of checkpoint."""
@@ -40,7 +64,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def recognises(self, location: Location) -> bool:
-        """From the files' names."""
+        """From the files' names, or their header."""
 
     @abc.abstractmethod
     def open(self, location: Location) -> Checkpoint:
@@ -59,5 +83,8 @@ def register(source: S) -> S:
 def open_checkpoint(location: Location) -> Checkpoint:
     for source in SOURCES:
         if source.recognises(location):
-            return source.open(location)
+            tensors = source.open(location)
+            for file in {tensor.file for tensor in tensors.values() if tensor.is_quantized}:
+                file.best_mapped = True
+            return tensors
     foreign.refuse_other_formats(location.folder, location.names)

@@ -1,22 +1,19 @@
-"""Safetensors: a diffusers or transformers folder, sharded or not."""
+"""Unquantized safetensors: one file, or a diffusers or transformers folder, sharded or not."""
 
-from lowvram_init.checkpoint import foreign, shards
+from lowvram_init.checkpoint import foreign
 from lowvram_init.checkpoint.sources.base import Checkpoint, Location, Source, register
 
 
 @register
 class Safetensors(Source):
-    """Unquantized weights under the names that the model gives them."""
+    """What no other source has taken. Any sign of quantization here is a refusal."""
 
-    priority = -1  # other sources' files are safetensors too
+    priority = -2
 
     def recognises(self, location: Location) -> bool:
-        return bool(location.patterns) or any(".safetensors" in name for name in location.names)
+        return location.has_safetensors
 
     def open(self, location: Location) -> Checkpoint:
-        repository, config = location.repository, location.folder / "config.json"
-        if config.name in location.names:
-            foreign.refuse_quantized_config(config, repository.read_json(config))
-        tensors = shards.read_headers(repository, location.subfolder, location.variant, location.patterns).tensors
-        foreign.refuse_quantized_tensors(tensors)
-        return tensors
+        foreign.refuse_quantized_config(location.folder / "config.json", location.quantization_config)
+        foreign.refuse_quantized_tensors(location.header.tensors)
+        return dict(location.header.tensors)

@@ -8,7 +8,7 @@ import torch
 
 from lowvram_init.cli.probes.kernel_speed import relative_speed, shape_to_time
 from lowvram_init.errors import first_line
-from lowvram_init.integrations import seams
+from lowvram_init.integrations import comfy_kitchen, seams
 from lowvram_init.integrations.omni import in_process
 from lowvram_init.integrations.plugin import LOAD_FORMAT
 from lowvram_init.offload.check import check_streaming
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     rows.append(["CPU quantizer", "fused" if INT8.direct_encoder(torch.bfloat16, fused.LANES) else "torch"])
     rows.append(["plugin", "; ".join(plugin) or "registered"])
     rows.append(["upstream seams", ("; ".join(moved) or "hold") if has_omni else "not checked: no vLLM-Omni"])
-    kernels = [*map(reference, (INT8, FP8)), *TORCH_KERNELS]
+    kernels = [*map(reference, (INT8, FP8)), *TORCH_KERNELS, comfy_kitchen.KERNEL]
     if importlib.util.find_spec("vllm") is not None:
         from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
 

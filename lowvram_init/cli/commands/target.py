@@ -13,15 +13,14 @@ from typing import Any
 
 import torch
 
-from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import OptionError
 from lowvram_init.integrations.huggingface import pipelines, single
 from lowvram_init.integrations.huggingface.models import parse_dtype
 from lowvram_init.integrations.omni import entry, in_process
 from lowvram_init.integrations.plugin import LOAD_FORMAT
+from lowvram_init.integrations.single_files import open_model
 from lowvram_init.loading.loader import Loader
 from lowvram_init.loading.planner import LoadPlan, RuntimeConfig
-from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.planning.options import KEYS, Options
 from lowvram_init.planning.plan import Mode
 from lowvram_init.system import device as devices
@@ -29,12 +28,23 @@ from lowvram_init.system import device as devices
 OFFLOAD_FLAGS = ("enable_cpu_offload", "enable_layerwise_offload")
 
 
+def _components(flags: list[str] | None) -> dict[str, str | list[str]] | None:
+    """A name that is given twice has two files."""
+    found: dict[str, list[str]] = {}
+    for flag in flags or ():
+        name, separator, source = flag.partition("=")
+        if not separator:
+            raise OptionError(f"--component {flag!r} must be NAME=SOURCE, as in transformer=tune.gguf.")
+        found.setdefault(name, []).append(source)
+    return {name: sources if len(sources) > 1 else sources[0] for name, sources in found.items()} or None
+
+
 class Target:
     """A command's arguments, checked."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        given = vars(args)
+        given = vars(args) | {"components": _components(args.component)}
         self.given = {key: given[key] for key in KEYS if given.get(key) is not None}
         self.quantization = entry.read_quantization(args.quantization)
         self.utilization = given.get("gpu_memory_utilization")
@@ -42,7 +52,7 @@ class Target:
         self.dtype = parse_dtype(args.dtype)
         self.offload = {flag: True for flag in OFFLOAD_FLAGS if given.get(flag)}
         self.subfolder = given.get("subfolder") or ""
-        self.repository = Repository(args.model, args.revision)
+        self.repository = open_model(args.model, args.revision)
         indexed = any(name.endswith("model_index.json") for name in self.repository.names())
         self.is_pipeline = not self.subfolder and (indexed or args.backend == "omni")
         self.uses_omni = self._choose_backend()
@@ -83,15 +93,11 @@ class Target:
             with in_process.open_worker(self.repository, **self.omni_config()) as worker:
                 yield in_process.prepare(worker, plan_only)
             return
-        started, checkpoints, variant = (
-            time.perf_counter(),
-            CheckpointSet(self.repository, plan_only),
-            self.args.variant,
-        )
+        started, repository, variant = time.perf_counter(), self.repository, self.args.variant
         if self.is_pipeline:
-            built, model = pipelines.build(checkpoints, self.options, self.dtype or torch.bfloat16, variant)
+            built, model = pipelines.build(repository, self.options, self.dtype or torch.bfloat16, variant, plan_only)
         else:
-            model = single.build(checkpoints, self.options, self.subfolder, self.dtype, variant)
+            model = single.build(repository, self.options, self.subfolder, self.dtype, variant, plan_only)
             built = model.components[0].module
         runtime = RuntimeConfig(self.device, Mode.FIT if self.is_pipeline else Mode.WHOLE, plan_only=plan_only)
         loader = Loader(model, self.options, runtime, started)

@@ -52,6 +52,8 @@ def _reference(target: Target) -> Target:
             "model": named or str(manifest.get("source")),
             "revision": None if named else manifest.get("revision"),
         }
+    elif not target.options.quantization and target.options.components:
+        changes["component"] = None  # a quantized file, against the base model's own weights
     elif not target.options.quantization:
         raise OptionError("verify compares a quantization with the original. Add --quantization int8 or fp8.")
     elif named:

@@ -45,14 +45,15 @@ class LayerLosses:
     def watching(self, components: Mapping[str, nn.Module]) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             for (name, path), kernel in self.kernels.items():
-                if name in components:
+                if name in components and kernel.format.can_encode:
                     look = functools.partial(self._look, f"{name}.{path}", kernel)
                     hooks.enter_context(components[name].get_submodule(path).register_forward_pre_hook(look))
             yield
 
     def _look(self, name: str, kernel: Kernel, layer: Any, args: tuple[Tensor, ...]) -> None:
         losses = self._losses.setdefault(name, [])
-        if len(losses) >= _CALLS or not args or not args[0].numel():
+        is_quantized = not layer.weight.is_floating_point() or hasattr(layer, "kernel")  # stored so, in both runs
+        if len(losses) >= _CALLS or is_quantized or not args or not args[0].numel() or not args[0].is_floating_point():
             return
         x, weight = _sample(args[0].reshape(-1, args[0].shape[-1])), _sample(layer.weight.detach())
         exact = F.linear(x.float(), weight.float())

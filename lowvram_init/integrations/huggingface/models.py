@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint
 from lowvram_init.checkpoint.stored import StoredTensor
-from lowvram_init.errors import OptionError
+from lowvram_init.errors import OptionError, UnsupportedError
 from lowvram_init.model.assembly import BuildContext
 from lowvram_init.model.checkpoints import read_whole
 from lowvram_init.model.model import WeightSlice
@@ -73,13 +73,15 @@ def build_deferred(
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    if any(tensor.is_quantized for tensor in checkpoint.values()):  # its few float32 tensors say nothing
+        checkpoint = {name: tensor for name, tensor in checkpoint.items() if tensor.file.trusted}
     floats = [tensor for tensor in checkpoint.values() if tensor.dtype in _FLOATS and not tensor.is_quantized]
     return max(floats, key=lambda tensor: tensor.nbytes).dtype if floats else torch.bfloat16
 
 
 def _diffusers_model(cls: Any, repository: Repository, subfolder: str, dtype: torch.dtype, overrides: Any) -> Any:
     with default_dtype(dtype):
-        model = cls.from_config(repository.read_json(repository.folder / subfolder / "config.json"), **overrides)
+        model = cls.from_config(repository.read_config(repository.folder / subfolder / "config.json"), **overrides)
     model.register_to_config(_name_or_path=repository.name)
     kept = cls._keep_in_fp32_modules or []
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -142,6 +144,13 @@ def _load_ordinarily(
     checkpoint: Checkpoint,
     variant: str | None,
 ) -> nn.Module:
+    if repository.folder / subfolder in context.checkpoints.replaced or any(
+        t.is_quantized for t in checkpoint.values()
+    ):
+        raise UnsupportedError(
+            f"transformers merges the tensors of {type(skeleton).__name__} as it loads them, so they must come "
+            "unquantized from the model's own folder."
+        )
     del context.checkpoints.by_folder[repository.folder / subfolder]  # so that an export copies its files as they are
     for tensor in checkpoint.values():
         tensor.file.fetch()

@@ -12,12 +12,12 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.shards import variants
 from lowvram_init.errors import CheckpointError, first_line
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
+from lowvram_init.integrations.huggingface.components import open_checkpoints, refuse_unread
 from lowvram_init.integrations.huggingface.models import build_deferred, parse_dtype
 from lowvram_init.integrations.huggingface.single import find_class, role_of
 from lowvram_init.integrations.requests import read_request
 from lowvram_init.loading.loader import LoadResult
 from lowvram_init.model.assembly import BuildContext, Built, assemble
-from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.model.model import Model, Role
 from lowvram_init.offload.requests import rewinder
 from lowvram_init.planning.activations import Request
@@ -54,9 +54,12 @@ def _role(name: str, cls: type) -> Role:
     return role_of(cls) if expected.get(role_of(cls), True) else Role.OTHER
 
 
-def build(checkpoints: CheckpointSet, options: Options, dtype: object, variant: str | None) -> tuple[Any, Model]:
-    repository, wanted = checkpoints.repository, parse_dtype(dtype)
+def build(
+    repository: Repository, options: Options, dtype: object, variant: str | None, plan_only: bool = False
+) -> tuple[Any, Model]:
+    wanted = parse_dtype(dtype)
     pipeline_class, classes = component_classes(repository)
+    checkpoints = open_checkpoints(repository, options.components, plan_only)
     chosen = {name: variant if variant in variants(repository.names(name)) else None for name in classes}
     if variant is not None and not any(chosen.values()):
         raise CheckpointError(f"No component of {repository.folder} has the variant {variant!r}. Leave it out.")
@@ -69,6 +72,7 @@ def build(checkpoints: CheckpointSet, options: Options, dtype: object, variant: 
         return Built([(name, _role(name, classes[name]), module) for name, module in modules.items()])
 
     model = annotated(assemble(checkpoints, parts, (*options.unused, *RECOMPUTED)))
+    refuse_unread(checkpoints)
     try:
         pipeline = pipeline_class.from_pretrained(str(repository.readable_folder), local_files_only=True, **modules)
     except (OSError, ValueError, TypeError, KeyError) as error:

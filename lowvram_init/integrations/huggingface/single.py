@@ -5,8 +5,10 @@ import importlib
 from pathlib import Path
 from typing import Any
 
-from lowvram_init.errors import CheckpointError
+from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.errors import CheckpointError, OptionError
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
+from lowvram_init.integrations.huggingface.components import open_checkpoints
 from lowvram_init.integrations.huggingface.models import build_deferred, is_transformers_class, parse_dtype
 from lowvram_init.model.assembly import BuildContext, Built, assemble
 from lowvram_init.model.checkpoints import CheckpointSet
@@ -52,14 +54,26 @@ def model_class(checkpoints: CheckpointSet, subfolder: str, variant: str | None)
     return find_class("transformers", architectures[0], path)
 
 
-def build(checkpoints: CheckpointSet, options: Options, subfolder: str, dtype: object, variant: str | None) -> Model:
-    wanted = parse_dtype(dtype)
+def build(
+    repository: Repository,
+    options: Options,
+    subfolder: str,
+    dtype: object,
+    variant: str | None,
+    plan_only: bool = False,
+) -> Model:
+    wanted, name = parse_dtype(dtype), Path(subfolder).name or "model"
+    if others := options.components.keys() - {name}:
+        raise OptionError(f"This is one model, named {name!r}, so it has no component {min(others)!r}. Use that name.")
+    checkpoints = open_checkpoints(
+        repository, {subfolder: options.components[name]} if options.components else {}, plan_only
+    )
     cls = model_class(checkpoints, subfolder, variant)
 
     def parts(context: BuildContext) -> Built:
         with context.skeleton.building():
             module = build_deferred(context, cls, checkpoints.repository, subfolder, wanted, variant)
-        return Built([(Path(subfolder).name or "model", role_of(cls), module)])
+        return Built([(name, role_of(cls), module)])
 
     model = assemble(checkpoints, parts, (*options.unused, *RECOMPUTED))
     return annotated(dataclasses.replace(model, is_pipeline=False))

@@ -14,6 +14,7 @@ from vllm_omni.diffusion.offloader.module_collector import ModuleDiscovery
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import CheckpointError
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
+from lowvram_init.integrations.huggingface.components import refuse_unread
 from lowvram_init.integrations.huggingface.interception import deferring_from_pretrained, refusing_remote_code
 from lowvram_init.integrations.huggingface.models import default_dtype
 from lowvram_init.integrations.omni.linears import VllmLinears, sensitive_layers
@@ -62,6 +63,7 @@ def build(
             if not (may_lack_a_file and checkpoints.fetch_everything()):
                 raise
             model = assemble(checkpoints, parts, unused)
+    refuse_unread(checkpoints)
     sensitive = frozenset(m for c in model.components if c.role is Role.DIT for m in sensitive_layers(c.module))
     return built[0], annotated(dataclasses.replace(model, linears=VllmLinears(), kernels=VLLM_KERNELS), sensitive)
 

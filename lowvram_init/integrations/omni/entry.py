@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 RUNNER = "lowvram_init.integrations.omni.runner.LowVramRunner"
 # The stage's own field has a default, which hides whether the user gave the flag.
 UTILIZATION_KEY = "lowvram_gpu_memory_utilization"
-_HUB_KEY = "lowvram_hub_model"
+_ORIGINAL_KEY = "lowvram_original_model"
 _MARK = "lowvram_wrapper"
 _DOWNLOAD_SECONDS = 7 * 24 * 3600
-_hub_models: dict[str, list[str]] = {}  # the id and the commit behind each snapshot folder that upstream was given
+_originals: dict[str, list[str]] = {}  # the model and commit behind each stand-in folder that upstream was given
 
 
 def wrap_resolver(module: ModuleType) -> None:
@@ -111,16 +111,16 @@ def _claim(stage: Any, model: str) -> None:
         raise UnsupportedError(f"diffusion_model_runner_cls={runner!r} replaces lowvram's runner. Leave one out.")
     Options.parse(extra.get(LOAD_FORMAT), gpu_memory_utilization=utilization)  # fail before any worker starts
     config.diffusion_model_runner_cls = RUNNER
-    config.additional_config = extra | {UTILIZATION_KEY: utilization, _HUB_KEY: _hub_models.get(model)}
+    config.additional_config = extra | {UTILIZATION_KEY: utilization, _ORIGINAL_KEY: _originals.get(model)}
 
 
 def open_repository(config: Any) -> "Repository":
     """In a worker: the model that the user named, which `config.model` may only stand in for."""
     from lowvram_init.checkpoint.repository import Repository
 
-    if hub_model := config.additional_config.get(_HUB_KEY):
-        repository = Repository(*hub_model)
-        config.model = str(repository.folder)  # a worker on another host has its own cache
+    if original := config.additional_config.get(_ORIGINAL_KEY):
+        repository = Repository(*original)
+        config.model = str(repository.readable_folder)  # a worker on another host has its own cache
         return repository
     return Repository(config.model, config.revision)
 
@@ -143,6 +143,8 @@ def _guard(cls: Any) -> None:
         seams.check()
         if not hasattr(sys.modules["vllm_omni.engine.omni_engine_base"].resolve_omni_config, _MARK):
             raise seams.refusal(["the engine no longer resolves its config through resolve_omni_config"])
+        # Downloads, and the writing of a cache entry, are part of a stage's start.
+        kwargs = {"init_timeout": _DOWNLOAD_SECONDS, "stage_init_timeout": _DOWNLOAD_SECONDS} | kwargs
         if args:
             args = (_readable(args[0], kwargs), *args[1:])
         elif "model" in kwargs:
@@ -167,39 +169,39 @@ def _asks_for_lowvram(kwargs: Mapping[str, Any]) -> bool:
     return any("load_format" in line and LOAD_FORMAT in line.partition("#")[0].lower() for line in text.splitlines())
 
 
-def _readable(model: Any, kwargs: dict[str, Any]) -> Any:
+def _readable(model: Any, kwargs: Mapping[str, Any]) -> Any:
     """Folders that lowvram takes and upstream's own readers do not: `~`, a cache entry, byte-order marks."""
-    from lowvram_init.checkpoint.repository import Repository
     from lowvram_init.integrations.omni.folders import refuse_quantized_components
+    from lowvram_init.integrations.single_files import open_model
 
     local = os.path.exists(os.path.expanduser(model)) or str(model).startswith(("/", ".", "~"))
     if not local:
         return _without_weights(model, kwargs)
     if os.path.isfile(model) and kwargs.get("model_class_name"):
         return model
-    repository = Repository(model, kwargs.get("revision"))
+    repository = open_model(model, kwargs.get("revision"))
     refuse_quantized_components(repository)
     folder = repository.readable_folder
+    if folder != repository.folder:
+        _originals[str(folder)] = [str(repository.folder)]
     return model if folder == Path(os.path.abspath(model)) else str(folder)
 
 
-def _without_weights(model: str, kwargs: dict[str, Any]) -> str:
+def _without_weights(model: str, kwargs: Mapping[str, Any]) -> str:
     """A Hub pipeline's snapshot, with its small files only.
 
     Given the id, upstream would download every file of `main`, in silence, before we could say that it does not fit.
     """
     from vllm import envs
 
-    from lowvram_init.checkpoint.repository import Repository
     from lowvram_init.integrations.omni.folders import refuse_quantized_components
+    from lowvram_init.integrations.single_files import open_model
 
     if "://" in model or envs.VLLM_USE_MODELSCOPE:
         return model
-    repository = Repository(model, kwargs.get("revision"))
+    repository = open_model(model, kwargs.get("revision"))
     if repository.hub is None or "model_index.json" not in repository.names():
         return model  # other layouts are opened in ways that only their own code knows
     refuse_quantized_components(repository)
-    if repository.remote_files():  # the download now counts as part of a stage's start
-        kwargs.update(init_timeout=_DOWNLOAD_SECONDS, stage_init_timeout=_DOWNLOAD_SECONDS)
-    _hub_models[str(repository.folder)] = [model, repository.hub.commit]
-    return str(repository.folder)
+    _originals[str(repository.readable_folder)] = [model, repository.hub.commit]
+    return str(repository.readable_folder)

@@ -9,4 +9,4 @@ def refuse_quantized_components(repository: Repository) -> None:
     if "model_index.json" in repository.names():
         for name in repository.read_json(repository.folder / "model_index.json"):
             if name.isidentifier() and (path := repository.folder / name / "config.json").exists():
-                foreign.refuse_quantized_config(path, repository.read_json(path))
+                foreign.refuse_quantized_config(path, repository.read_config(path).get("quantization_config"))

@@ -19,13 +19,13 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import exported
 from lowvram_init.errors import BudgetError, UnsupportedError
 from lowvram_init.integrations import seams
+from lowvram_init.integrations.huggingface.components import open_checkpoints
 from lowvram_init.integrations.omni import entry, graphs, lora, offload, settings, sleep
 from lowvram_init.integrations.omni.build import build, move_tables
 from lowvram_init.integrations.omni.linears import QuantizeLater
 from lowvram_init.integrations.requests import read_request
 from lowvram_init.loading.loader import Loader, LoadResult
 from lowvram_init.loading.planner import LoadPlan
-from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.model.model import Model, Role
 from lowvram_init.offload.requests import rewinder
 from lowvram_init.planning.activations import Request
@@ -57,11 +57,16 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         """The pipeline's skeleton, its loader and its plan."""
         started, config = time.perf_counter(), self.od_config
         repository = self.repository or entry.open_repository(config)
-        if self.options.quantization or exported.MANIFEST in repository.names():
+        checkpoints = open_checkpoints(repository, self.options.components, plan_only)
+        if self.options.quantization or exported.MANIFEST in repository.names() or checkpoints.has_quantized:
             config.quantization_config = QuantizeLater()
         graphs.turn_off(config)
         loader = DiffusersPipelineLoader(LoadConfig(), config)
-        pipeline, model = build(loader, CheckpointSet(repository, plan_only), self.options, load_format, custom)
+        pipeline, model = build(loader, checkpoints, self.options, load_format, custom)
+        if config.quantization_config is None and checkpoints.has_quantized:  # only the tensors showed it
+            config.quantization_config = QuantizeLater()
+            loader = DiffusersPipelineLoader(LoadConfig(), config)
+            pipeline, model = build(loader, checkpoints, self.options, load_format, custom)
         model = lora.fuse_distilled(loader, pipeline, model)
         runtime = dataclasses.replace(settings.read_runtime(config, self.device), plan_only=plan_only)
         load = Loader(model, self.options, runtime, started)

@@ -12,6 +12,7 @@ from lowvram_init.integrations.plugin import LOAD_FORMAT
 from lowvram_init.loading.planner import RuntimeConfig
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.plan import Mode
+from lowvram_init.quant.formats import FORMATS
 
 _MODES = {
     OffloadStrategy.NONE: Mode.FIT,
@@ -57,8 +58,9 @@ def _spec(config: Any) -> Any:
 
         given = config.torchao_config
         return config_from_dict(json.loads(given)) if isinstance(given, str) else given
-    if name not in ("fp8", "int8"):
-        raise OptionError(f"--load-format lowvram does not make the quantization {name!r}. Use fp8 or int8.")
+    if name not in FORMATS:
+        known = ", ".join(sorted(FORMATS))
+        raise OptionError(f"--load-format lowvram does not make the quantization {name!r}. Use {known}.")
     return {"method": name, "ignored_layers": list(getattr(config, "ignored_layers", None) or [])}
 
 

@@ -25,7 +25,8 @@ def attach(worker: Any) -> None:
         residency.evict(before)
         residency.suspend()
         with torch.inference_mode(False):
-            for whole in (*runner.pipeline.parameters(), *runner.pipeline.buffers()):
+            tables = [v for m in runner.pipeline.modules() for v in vars(m).values() if type(v) is Tensor]
+            for whole in (*runner.pipeline.parameters(), *runner.pipeline.buffers(), *tables):
                 for tensor in plain_tensors(whole):
                     if not tensor.is_cpu and tensor.numel():
                         tensor.data = tensor.data.cpu()

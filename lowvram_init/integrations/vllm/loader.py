@@ -50,7 +50,7 @@ class LowVramLoader(DefaultModelLoader):
         found = shards.read_headers(repository, subfolder, patterns=patterns).tensors
         if not quantized:
             if (config := repository.folder / subfolder / "config.json").exists():
-                foreign.refuse_quantized_config(config, repository.read_json(config))
+                foreign.refuse_quantized_config(config, repository.read_json(config).get("quantization_config"))
             foreign.refuse_quantized_tensors(found)
         for tensor in found.values():
             tensor.file.fetch()

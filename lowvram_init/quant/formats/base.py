@@ -61,6 +61,10 @@ class Format(abc.ABC):
         """The tensors for float32 `rows`, which may serve as scratch. Formats that we only read have none."""
         raise NotImplementedError(f"lowvram does not make {self.name}")
 
+    @property
+    def can_encode(self) -> bool:
+        return type(self).encode is not Format.encode
+
     def quantize_layer(self, weight: Tensor) -> nn.Parameter:
         raise NotImplementedError(f"{self.name} is made by rows")
 

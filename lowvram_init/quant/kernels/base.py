@@ -34,6 +34,7 @@ class Kernel:
     gone_from: Capability = (99, 0)
     nvidia_only: bool = False
     multiple: int = 1  # of both sides of the weight
+    is_installed: Callable[[], bool] | None = None  # for one that needs an optional package
     inner: tuple["Kernel", ...] = ()  # those that it calls, where it only prepares their operands
 
     @property
@@ -42,7 +43,8 @@ class Kernel:
 
     def exists_on(self, capability: Capability | None) -> bool:
         """Off NVIDIA's cards there is no table, and the start-up check decides."""
-        return not self.nvidia_only if capability is None else self.oldest <= capability < self.gone_from
+        in_range = not self.nvidia_only if capability is None else self.oldest <= capability < self.gone_from
+        return in_range and (self.is_installed is None or self.is_installed())
 
     def can_implement(self, shape: LayerShape) -> tuple[bool, str | None]:
         """Whether it takes the layer, and why not."""

@@ -1,0 +1,78 @@
+"""A text encoder's tensors under transformers' names, from ComfyUI's or llama.cpp's."""
+
+import re
+from collections.abc import Collection, Mapping
+
+import torch
+
+from lowvram_init.checkpoint.sources import Checkpoint
+from lowvram_init.checkpoint.stored import Rows, StoredTensor
+
+_WRAPPERS = re.compile(r"^((model|language_model|text_model|transformer)\.)+")
+# llama.cpp's names, as patterns, and what they stand for. The first whose result the model has counts.
+_QWEN = (
+    ("token_embd", "embed_tokens"), ("output_norm", "norm"), ("output", "lm_head"),
+    (r"blk\.(\d+)\.attn_([qkv])", r"layers.\1.self_attn.\2_proj"),
+    (r"blk\.(\d+)\.attn_output", r"layers.\1.self_attn.o_proj"),
+    (r"blk\.(\d+)\.attn_([qk]_norm)", r"layers.\1.self_attn.\2"),
+    (r"blk\.(\d+)\.attn_norm", r"layers.\1.input_layernorm"),
+    (r"blk\.(\d+)\.ffn_norm", r"layers.\1.post_attention_layernorm"),
+    (r"blk\.(\d+)\.ffn_(gate|up|down)", r"layers.\1.mlp.\2_proj"),
+    (r"v\.blk\.(\d+)\.attn_qkv", r"visual.blocks.\1.attn.qkv"),
+    (r"v\.blk\.(\d+)\.attn_out", r"visual.blocks.\1.attn.proj"),
+    (r"v\.blk\.(\d+)\.ln([12])", r"visual.blocks.\1.norm\2"),
+    (r"v\.blk\.(\d+)\.ffn_up", r"visual.blocks.\1.mlp.linear_fc1"),
+    (r"v\.blk\.(\d+)\.ffn_down", r"visual.blocks.\1.mlp.linear_fc2"),
+    (r"v\.blk\.(\d+)\.ffn_(gate|up|down)", r"visual.blocks.\1.mlp.\2_proj"),
+    (r"mm\.0", "visual.merger.linear_fc1"), (r"mm\.2", "visual.merger.linear_fc2"),
+    (r"mm\.([02])", r"visual.merger.mlp.\1"),
+    (r"v\.post_ln", "visual.merger.norm"), (r"v\.post_ln", "visual.merger.ln_q"),
+    (r"v\.position_embd", "visual.pos_embed"), (r"v\.patch_embd", "visual.patch_embed.proj"),
+    (r"v\.deepstack\.(\d+)\.fc([12])", r"visual.deepstack_merger_list.\1.linear_fc\2"),
+    (r"v\.deepstack\.(\d+)\.norm", r"visual.deepstack_merger_list.\1.norm"),
+)  # fmt: skip
+_T5 = (
+    ("token_embd", "shared"), (r"enc\.output_norm", "encoder.final_layer_norm"),
+    (r"enc\.blk\.(\d+)\.attn_([qkvo])", r"encoder.block.\1.layer.0.SelfAttention.\2"),
+    (r"enc\.blk\.(\d+)\.attn_rel_b", r"encoder.block.\1.layer.0.SelfAttention.relative_attention_bias"),
+    (r"enc\.blk\.(\d+)\.attn_norm", r"encoder.block.\1.layer.0.layer_norm"),
+    (r"enc\.blk\.(\d+)\.ffn_norm", r"encoder.block.\1.layer.1.layer_norm"),
+    (r"enc\.blk\.(\d+)\.ffn_gate", r"encoder.block.\1.layer.1.DenseReluDense.wi_0"),
+    (r"enc\.blk\.(\d+)\.ffn_up", r"encoder.block.\1.layer.1.DenseReluDense.wi_1"),
+    (r"enc\.blk\.(\d+)\.ffn_down", r"encoder.block.\1.layer.1.DenseReluDense.wo"),
+)  # fmt: skip
+# By `model_type`. For other families llama.cpp also permutes rows or shifts norms, which names do not show.
+_GGUF_NAMES = dict.fromkeys(("qwen2", "qwen3", "qwen2_5_vl", "qwen3_vl"), _QWEN) | dict.fromkeys(("t5", "umt5"), _T5)
+_DEEPSTACK = re.compile(r"(?<=^v\.deepstack\.)\d+")
+
+
+def rename(checkpoint: Checkpoint, expected: Collection[str], model_type: str) -> Checkpoint:
+    """Tensors that the model does not have keep their own names."""
+    known = {_WRAPPERS.sub("", name): name for name in expected}
+    renamed: Checkpoint = {}
+    for name, stored in _with_vision_parts_joined(checkpoint).items():
+        layer, _, leaf = name.rpartition(".")
+        rules = _GGUF_NAMES.get(model_type, ())
+        spellings = [f"{found.expand(to)}.{leaf}" for rule, to in rules if (found := re.fullmatch(rule, layer))]
+        own = next((known[one] for one in (_WRAPPERS.sub("", name), *spellings) if one in known), name)
+        own = name if own in renamed else own  # two files with one tensor: the audit names the second
+        renamed[own] = stored.renamed(own)
+    return renamed
+
+
+def _with_vision_parts_joined(checkpoint: Mapping[str, StoredTensor]) -> Checkpoint:
+    """An `mmproj` file splits the patch embedding by frame, may split q, k and v, and numbers mergers by block."""
+    tensors = dict(checkpoint)
+    if "v.patch_embd.weight" in tensors and "v.patch_embd.weight.1" in tensors:
+        frames = tensors["v.patch_embd.weight"], tensors.pop("v.patch_embd.weight.1")
+        if frames[0].shape == frames[1].shape:
+            shape = (*frames[0].shape[:2], 2, *frames[0].shape[2:])
+            stacked = StoredTensor.computed(shape, torch.float32, lambda *f: torch.stack(f, 2).float(), *frames)
+            tensors["v.patch_embd.weight"] = stacked
+    for name in [name for name in tensors if name.startswith("v.blk.") and ".attn_q." in name]:
+        parts = [name.replace(".attn_q.", f".attn_{part}.") for part in "qkv"]
+        if all(part in tensors and tensors[part].shape == tensors[name].shape for part in parts):
+            runs = [Rows(tensors[part], 0, tensors.pop(part).shape[0]) for part in parts]
+            tensors[name.replace(".attn_q.", ".attn_qkv.")] = StoredTensor.joined(name, runs)
+    blocks = sorted({int(found[0]) for name in tensors if (found := _DEEPSTACK.search(name))})
+    return {_DEEPSTACK.sub(lambda m: str(blocks.index(int(m[0]))), name): stored for name, stored in tensors.items()}

@@ -1,0 +1,52 @@
+"""A file of weights that was given as the whole model: say which command would load it."""
+
+import json
+import os
+import shlex
+from collections.abc import Collection
+from pathlib import Path
+
+from lowvram_init.checkpoint.files import WeightFile
+from lowvram_init.checkpoint.header import foreign_file
+from lowvram_init.checkpoint.locating import WEIGHT_SUFFIXES, locate
+from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.sources import open_checkpoint
+from lowvram_init.errors import CheckpointError
+
+# The end of a tensor's name, and the family's best-known model. The first that a file has counts.
+_BASES = {
+    "txt_in.text_norm.weight": "Qwen/Qwen-Image-2.1",
+    "txt_norm.weight": "Qwen/Qwen-Image",
+    "double_stream_modulation_img.lin.weight": "black-forest-labs/FLUX.2-klein-4B",
+    "double_blocks.0.img_attn.qkv.weight": "black-forest-labs/FLUX.1-dev",
+    "cap_pad_token": "Tongyi-MAI/Z-Image-Turbo",
+    "head.modulation": "Wan-AI/Wan2.2-T2V-A14B-Diffusers",
+    "joint_blocks.0.x_block.attn.qkv.weight": "stabilityai/stable-diffusion-3.5-large",
+}
+
+
+def open_model(model: str | os.PathLike[str], revision: str | None = None) -> Repository:
+    name = os.fspath(model)
+    path = Path(os.path.abspath(os.path.expanduser(name)))
+    if name.endswith(WEIGHT_SUFFIXES) and not os.path.isdir(path):
+        source = str(path) if os.path.lexists(path) else name
+        raise CheckpointError(_advice(source, open_checkpoint(locate(source))))
+    is_other_file = os.path.isfile(path) and path.suffix != ".json"
+    if is_other_file and (foreign := foreign_file(WeightFile(path, path.stat().st_size).read(0, 64))):
+        raise CheckpointError(f"{path} {foreign}")
+    return Repository(model, revision)
+
+
+def _advice(source: str, names: Collection[str]) -> str:
+    base = next((base for end, base in _BASES.items() if any(name.endswith(end) for name in names)), None)
+    is_encoder = any(sign in name for name in names for sign in ("token_embd", "embed_tokens", "encoder.block."))
+    is_vae = any(name.startswith("decoder.") for name in names)
+    guesses = {"transformer": base, "text_encoder": is_encoder, "vae": is_vae}
+    component = next((name for name, found in guesses.items() if found), "transformer")
+    options = json.dumps({"lowvram": {"components": {component: source}}})
+    serve = ["vllm", "serve", base or "BASE", "--omni", "--load-format", "lowvram", "--additional-config", options]
+    return (
+        f"{source} is a single file of weights, with no configs. Name its base model, and the file as a component:\n"
+        f"  {shlex.join(serve)}\n"
+        f"The commands take {shlex.join(['--component', f'{component}={source}'])}, and Python takes components=."
+    )

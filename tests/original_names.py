@@ -1,0 +1,76 @@
+"""Each family's DiT under the names of its original release: the inverse of diffusers' converters, written apart."""
+
+import re
+
+import torch
+
+_FLUX_NORMS = {
+    r"attn\.norm_q\.weight": "img_attn.norm.query_norm.scale", r"attn\.norm_k\.weight": "img_attn.norm.key_norm.scale",
+    r"attn\.norm_added_q\.weight": "txt_attn.norm.query_norm.scale",
+    r"attn\.norm_added_k\.weight": "txt_attn.norm.key_norm.scale",
+    r"(single_blocks\.\d+\.)img_attn\.": r"\1",
+}  # fmt: skip
+_BLACK_FOREST = {
+    "^single_transformer_blocks": "single_blocks", "^transformer_blocks": "double_blocks", "^x_embedder": "img_in",
+    "^context_embedder": "txt_in", r"^norm_out\.linear": "final_layer.adaLN_modulation.1",
+    "^proj_out": "final_layer.linear", r"^time_\w+\.timestep_embedder": "time_in",
+    r"^time_\w+\.guidance_embedder": "guidance_in", r"^time_\w+\.text_embedder": "vector_in",
+    "linear_1": "in_layer", "linear_2": "out_layer", r"attn\.to_out\.0": "img_attn.proj",
+    r"attn\.to_add_out": "txt_attn.proj", r"attn\.added_qkv": "txt_attn.qkv", r"(?<=\d\.)attn\.qkv": "img_attn.qkv",
+    **_FLUX_NORMS,
+}  # fmt: skip
+RENAMES = {
+    "qwen-image": {},
+    "qwen-image-2.1": {},
+    "flux": _BLACK_FOREST | {
+        r"norm1\.linear": "img_mod.lin", r"norm1_context\.linear": "txt_mod.lin", r"norm\.linear": "modulation.lin",
+        r"ff\.net\.(\d)(\.proj)?": r"img_mlp.\1", r"ff_context\.net\.(\d)(\.proj)?": r"txt_mlp.\1",
+        r"\.proj_out": ".linear2",
+    },
+    "klein": _BLACK_FOREST | {
+        r"(modulation\w*)\.linear": r"\1.lin", r"ff\.linear_in": "img_mlp.0", r"ff\.linear_out": "img_mlp.2",
+        r"ff_context\.linear_in": "txt_mlp.0", r"ff_context\.linear_out": "txt_mlp.2",
+        r"attn\.to_qkv_mlp_proj": "linear1", r"attn\.to_out": "linear2",
+    },
+    "z-image": {r"^all_(\w+)\.2-1": r"\1", r"to_out\.0": "out", r"\.norm_([qk])\.": r".\1_norm."},
+    "wan": {
+        r"^condition_embedder\.(time|text)_embedder\.linear_1": r"\1_embedding.0",
+        r"^condition_embedder\.(time|text)_embedder\.linear_2": r"\1_embedding.2",
+        r"^condition_embedder\.time_proj": "time_projection.1", "attn1": "self_attn", "attn2": "cross_attn",
+        r"to_out\.0": "o", r"to_([qkv])": r"\1", "^scale_shift_table": "head.modulation", "^proj_out": "head.head",
+        "scale_shift_table": "modulation", r"ffn\.net\.(\d)(\.proj)?": r"ffn.\1", "norm2": "norm3",
+    },
+    "sd3": {
+        "^transformer_blocks": "joint_blocks", r"^pos_embed\.pos_embed": "pos_embed", r"^pos_embed\.": "x_embedder.",
+        r"^time_text_embed\.timestep_embedder": "t_embedder", r"^time_text_embed\.text_embedder": "y_embedder",
+        "linear_1": "mlp.0", "linear_2": "mlp.2", r"^norm_out\.linear": "final_layer.adaLN_modulation.1",
+        "^proj_out": "final_layer.linear", r"attn\.added_qkv": "context_block.attn.qkv",
+        r"attn\.norm_added_": "context_block.attn.ln_", r"attn\.to_add_out": "context_block.attn.proj",
+        r"(?<=\d\.)(attn2?)\.": r"x_block.\1.", r"to_out\.0": "proj", r"\.norm_([qk])": r".ln_\1",
+        r"ff\.net\.0\.proj": "x_block.mlp.fc1", r"ff\.net\.2": "x_block.mlp.fc2",
+        r"ff_context\.net\.0\.proj": "context_block.mlp.fc1", r"ff_context\.net\.2": "context_block.mlp.fc2",
+        r"norm1\.linear": "x_block.adaLN_modulation.1", r"norm1_context\.linear": "context_block.adaLN_modulation.1",
+    },
+}  # fmt: skip
+_QKV = {("to_q", "to_k", "to_v"): "qkv", ("add_q_proj", "add_k_proj", "add_v_proj"): "added_qkv"}
+FUSIONS = {
+    "qwen-image-2.1": {("gate_layer", "proj"): "gate_up"},
+    "flux": {("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"): "linear1"} | _QKV,
+    **dict.fromkeys(("klein", "z-image", "sd3"), _QKV),
+}
+
+
+def to_original(family, state):
+    state = dict(state)
+    for parts, whole in FUSIONS.get(family, {}).items():
+        for name in [name for name in state if f".{parts[0]}." in name]:
+            names = [name.replace(f".{parts[0]}.", f".{part}.") for part in parts]
+            if all(one in state for one in names):
+                state[name.replace(f".{parts[0]}.", f".{whole}.")] = torch.cat([state.pop(one) for one in names])
+    for name, tensor in state.items():
+        is_last_context = family == "sd3" and "2.norm1_context.linear" in name  # of the tests' three blocks
+        if family in ("flux", "klein", "sd3") and (name.startswith("norm_out.") or is_last_context):
+            state[name] = torch.cat(tensor.chunk(2)[::-1])
+    for pattern, replacement in RENAMES[family].items():
+        state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}
+    return state
