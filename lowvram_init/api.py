@@ -1,5 +1,6 @@
 """The Python interface."""
 
+import contextlib
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -8,33 +9,37 @@ from typing import Any
 
 import torch
 
-from lowvram_init.integrations.huggingface import pipelines, single
+from lowvram_init.integrations.huggingface import pipelines, serving, single
 from lowvram_init.integrations.single_files import open_model
 from lowvram_init.loading.loader import Loader
 from lowvram_init.loading.planner import RuntimeConfig
-from lowvram_init.planning.options import Options
+from lowvram_init.planning.options import Options, is_source
 from lowvram_init.planning.plan import Mode
 from lowvram_init.system import device as devices
 
 Source = str | os.PathLike[str]
 Sources = Source | Sequence[Source]
+Loras = Sequence[Source | Mapping[str, Any]]
+Dtype = torch.dtype | str
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: Source,
     *,
     subfolder: str | None = None,
     weights: Sources | None = None,
+    loras: Loras | None = None,
     quantization: str | Mapping[str, Any] | object | None = None,
     device: str | int | torch.device | None = None,
-    dtype: torch.dtype | str | None = None,
+    dtype: Dtype | None = None,
     revision: str | None = None,
     variant: str | None = None,
     ignore: Sequence[str] | None = None,
     include: Sequence[str] | None = None,
     unused: Sequence[str] | None = None,
     kernel: str | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
+    cache_dir: Source | None = None,
+    local_files_only: bool = False,
 ) -> Any:
     """Load the diffusers or transformers model that a config names, whole, onto one device, in eval mode.
 
@@ -43,23 +48,25 @@ def load(
     `docs/options.md` describes the rest.
     """
     started = time.perf_counter()
-    given: dict[str, Any] = {"ignore": ignore, "include": include, "unused": unused, "kernel": kernel}
+    given: dict[str, Any] = {"ignore": ignore, "include": include, "unused": unused, "kernel": kernel, "loras": loras}
     components = None if weights is None else {Path(subfolder or "").name or "model": weights}
     options = Options.parse(given | {"cache_dir": cache_dir, "components": components}, quantization)
     runtime = RuntimeConfig(devices.resolve(device), Mode.WHOLE)
-    built = single.build(open_model(model, revision), options, subfolder or "", dtype, variant)
-    loader = Loader(built, options, runtime, started)
-    loader.execute(loader.plan())
+    with _hub_access(local_files_only):
+        built = single.build(open_model(model, revision), options, subfolder or "", dtype, variant)
+        loader = Loader(built, options, runtime, started)
+        serving.look_after(built, loader.execute(loader.plan()))
     return built.components[0].module
 
 
 def load_pipeline(
-    model: str | os.PathLike[str],
+    model: Source,
     *,
     components: Mapping[str, Sources] | None = None,
+    loras: Loras | None = None,
     quantization: str | Mapping[str, Any] | object | None = None,
     device: str | int | torch.device | None = None,
-    dtype: torch.dtype | str = torch.bfloat16,
+    dtype: Dtype | Mapping[str, Dtype] = torch.bfloat16,
     revision: str | None = None,
     variant: str | None = None,
     vram: str | int | None = None,
@@ -70,18 +77,37 @@ def load_pipeline(
     include: Sequence[str] | None = None,
     unused: Sequence[str] | None = None,
     kernel: str | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
+    cache_dir: Source | None = None,
+    pipeline_class: type | None = None,
+    torch_dtype: Dtype | Mapping[str, Dtype] | None = None,
+    local_files_only: bool = False,
+    **named: Any,
 ) -> Any:
     """Load a diffusers pipeline with as much on the card as fits `vram`, and the rest streamed.
 
-    Call the result as usual, and leave its placement alone: no `.to()`, and none of diffusers' offload methods.
+    Other keywords are components, as for `from_pretrained`: each an object, a source of weights, or None. Call the
+    result as usual, and leave its placement alone: no `.to()`, and none of diffusers' offload methods.
     """
     started = time.perf_counter()
-    given = {"vram": vram, "ram": ram, "reserve": reserve, "size": size, "ignore": ignore, "include": include}
-    options = Options.parse(
-        given | {"unused": unused, "kernel": kernel, "cache_dir": cache_dir, "components": components}, quantization
-    )
+    sources = {name: value for name, value in named.items() if is_source(value)}
+    objects = {name: value for name, value in named.items() if name not in sources}
+    given: dict[str, Any] = {"vram": vram, "ram": ram, "reserve": reserve, "size": size, "loras": loras}
+    given |= {"ignore": ignore, "include": include, "unused": unused, "kernel": kernel, "cache_dir": cache_dir}
+    given["components"] = {**components, **sources} if isinstance(components, Mapping) else components or sources
+    options = Options.parse(given, quantization)
     runtime = RuntimeConfig(devices.resolve(device))
-    pipeline, built = pipelines.build(open_model(model, revision), options, dtype, variant)
-    loader = Loader(built, options, runtime, started)
-    return pipelines.wrap_call(pipeline, loader.execute(loader.plan()))
+    with _hub_access(local_files_only):
+        repository = open_model(model, revision)
+        pipeline, built = pipelines.build(
+            repository, options, torch_dtype or dtype, variant, False, objects, pipeline_class
+        )
+        loader = Loader(built, options, runtime, started)
+        return serving.wrap_call(pipeline, built, loader.execute(loader.plan()))
+
+
+def _hub_access(local_files_only: bool) -> contextlib.AbstractContextManager[None]:
+    if not local_files_only:
+        return contextlib.nullcontext()
+    from lowvram_init.checkpoint import hub
+
+    return hub.offline()

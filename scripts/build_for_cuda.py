@@ -23,6 +23,7 @@ from lowvram_init.quant.formats import FORMATS
 from lowvram_init.quant.kernels.base import Kernel
 from lowvram_init.quant.kernels.choice import candidates, lowering
 from lowvram_init.quant.kernels.reference import reference
+from lowvram_init.quant.linear import QuantizedParameter
 
 IMAGE_TOKENS, PROMPT_TOKENS = 4096, 77  # a 1024x1024 request
 
@@ -50,10 +51,10 @@ def put_on_card(block: nn.Module, kernel: Kernel) -> None:
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(on_card(*parameter.shape), requires_grad=False))
         if linears.is_linear(module):
-            specs = kernel.format.tensors(*module.weight.shape)
+            like, specs = module.weight, kernel.format.tensors(*module.weight.shape)
             for spec in specs:
                 setattr(module, spec.name, nn.Parameter(on_card(*spec.shape, dtype=spec.dtype), requires_grad=False))
-            linears.use_kernel(module, kernel, tuple(spec.name for spec in specs), torch.bfloat16)
+            linears.use_kernel(module, QuantizedParameter(kernel, tuple(spec.name for spec in specs), like))
 
 
 def step_arguments(block: nn.Module, first: bool) -> dict[str, Any]:

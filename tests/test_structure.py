@@ -11,7 +11,18 @@ from lowvram_init.integrations import seams
 PACKAGE = Path(__file__).parents[1] / "lowvram_init"
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
 # PyTorch's own public means, and what we set on our own objects.
-NOT_UPSTREAMS = {"data", "atexit", "repository", "loaded", "_lowvram", "_parameters", "_replace", "_asdict", "_cdata"}
+NOT_UPSTREAMS = {
+    "data",
+    "atexit",
+    "repository",
+    "loaded",
+    "_lowvram",
+    "_parameters",
+    "_replace",
+    "_asdict",
+    "_cdata",
+    "_non_persistent_buffers_set",
+}
 
 
 def test_the_top_holds_only_the_public_modules():

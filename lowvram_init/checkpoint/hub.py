@@ -11,8 +11,14 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from lowvram_init.errors import CheckpointError, first_line
 from lowvram_init.system.log import ByteProgress
+from lowvram_init.system.patching import patched
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def offline() -> contextlib.AbstractContextManager[None]:
+    """Inside, only the Hub's cache is used."""
+    return patched(hub.constants, "HF_HUB_OFFLINE", True)
 
 
 class _DownloadProgress(ByteProgress):
@@ -86,8 +92,8 @@ class HubModel:
         except (OSError, httpx.HTTPError) as error:
             if hub.constants.HF_HUB_OFFLINE:
                 raise CheckpointError(
-                    f"{model} is not a folder, the Hub cache lacks {wanted}, and HF_HUB_OFFLINE is set. "
-                    "Unset it for one run."
+                    f"{model} is not a folder, the Hub cache lacks {wanted}, and HF_HUB_OFFLINE is set, or "
+                    "local_files_only. Unset it for one run."
                 ) from error
             raise CheckpointError(
                 f"Could not fetch {wanted} for {model} from the Hub ({first_line(error.__cause__ or error)}). "

@@ -31,9 +31,22 @@ class Rows(NamedTuple):
     size: int
 
 
+@dataclass(frozen=True, eq=False)
+class LowRank:
+    """A LoRA's change to a stored tensor, seen as a matrix: `up @ down`, in float32."""
+
+    up: Tensor
+    down: Tensor
+    fingerprint: str
+    first_row: int = 0  # the tensor's row that `up` starts at
+
+    def up_rows(self, start: int, count: int) -> Tensor:
+        return self.up[start - self.first_row : start - self.first_row + count]
+
+
 @dataclass(frozen=True)
 class StoredTensor:
-    """Plain bytes from `offset` on, unless it has a `format`, `runs` or `compute`."""
+    """Plain bytes from `offset` on, unless it has a `format`, `runs`, `compute` or `deltas`."""
 
     name: str
     file: WeightFile
@@ -44,6 +57,7 @@ class StoredTensor:
     parts: tuple[StoredTensor, ...] = ()
     runs: tuple[Rows, ...] = ()  # it is these, one under the other
     compute: Callable[..., Tensor] | None = None  # it is this function of `parts`, such as scales put in order
+    deltas: tuple[LowRank, ...] = ()  # added to its values
 
     @classmethod
     def quantized(cls, name: str, shape: Sequence[int], format: Format, parts: Sequence[StoredTensor]) -> StoredTensor:
@@ -91,7 +105,7 @@ class StoredTensor:
 
     @property
     def is_plain(self) -> bool:
-        return not (self.parts or self.runs or self.compute)
+        return not (self.parts or self.runs or self.compute or self.deltas)
 
     @property
     def is_quantized(self) -> bool:
@@ -106,6 +120,19 @@ class StoredTensor:
 
     def renamed(self, name: str) -> StoredTensor:
         return self if name == self.name else dataclasses.replace(self, name=name)
+
+    def plus(self, delta: LowRank) -> StoredTensor:
+        if not self.runs:
+            return dataclasses.replace(self, deltas=(*self.deltas, delta))
+        runs, top = [], 0
+        for run in self.runs:
+            own = dataclasses.replace(delta, up=delta.up_rows(top, run.size), first_row=run.start)
+            runs.append(run._replace(tensor=run.tensor.plus(own)))
+            top += run.size
+        return dataclasses.replace(self, runs=tuple(runs))
+
+    def all_deltas(self) -> list[LowRank]:
+        return [*self.deltas, *(delta for inner in self._inner for delta in inner.all_deltas())]
 
     def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> StoredTensor:
         """The same values in another shape, or the same plain bytes as another dtype."""
@@ -148,6 +175,11 @@ class StoredTensor:
     def read_rows(self, start: int, count: int) -> Tensor:
         """As a matrix on the host. Quantized values come decoded, in float32."""
         columns = as_rows(self.shape)[1]
+        if self.deltas:
+            rows = dataclasses.replace(self, deltas=()).read_rows(start, count).to(torch.float32, copy=True)
+            for delta in self.deltas:
+                rows.addmm_(delta.up_rows(start, count), delta.down)
+            return rows.to(self.dtype)
         if self.runs:
             runs = self.runs_in(start, count)
             return torch.cat([run.tensor.read_rows(run.start, run.size).to(self.dtype) for run in runs])

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from torch import nn
+from torch import Tensor, nn
 
 from lowvram_init.integrations import comfy_kitchen
 from lowvram_init.model.model import Component, Model, Role, Traits
@@ -22,6 +22,7 @@ _SENSITIVE = re.compile(
 )
 # vLLM-Omni's authors keep these stacks unquantized. Its models say so themselves; diffusers' have no way to.
 _SENSITIVE_STACKS = {"FluxTransformer2DModel": "transformer_blocks."}
+_TRAINING_ONLY = ("masked_spec_embed",)  # published checkpoints leave it uninitialised
 _VOCABULARIES = ("embed_tokens", "token_embedding", "shared")
 # What vLLM-Omni fuses, for a model that was built without it and so shows no fusion itself.
 _FUSIONS = (
@@ -33,7 +34,10 @@ _FUSIONS = (
 def annotated(model: Model, also_sensitive: frozenset[nn.Module] = frozenset()) -> Model:
     components = [dataclasses.replace(c, traits=_traits(model, c, also_sensitive)) for c in model.components]
     kernels = [*model.kernels, comfy_kitchen.KERNEL]
-    return dataclasses.replace(model, components=components, fusions=_FUSIONS, kernels=kernels)
+    model = dataclasses.replace(model, components=components, fusions=_FUSIONS, kernels=kernels)
+    names = [weight.name for weight in model.weights() if weight.name.endswith(_TRAINING_ONLY)]
+    model = model.with_weights(lambda weight: dataclasses.replace(weight, training_only=weight.name in names))
+    return model.with_notes(*(f"{name} is used only in training, so its values are not checked." for name in names))
 
 
 def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Module]) -> Traits:
@@ -42,14 +46,24 @@ def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Mod
     stack = _SENSITIVE_STACKS.get(type(module).__name__) if from_diffusers else None
     sensitive = {m for path, m in layers.items() if _SENSITIVE.search(path) or (stack and path.startswith(stack))}
     return Traits(
-        quantizable=not (model.is_pipeline and component.name.startswith(("image_", "vision_"))),
+        quantizable=not (model.is_pipeline and component.name.startswith(("image_", "vision_", "safety_"))),
         sensitive=frozenset(sensitive) | also_sensitive,
         vocabularies=frozenset(layer for path, layer in layers.items() if path.endswith(_VOCABULARIES)),
+        matrices=frozenset(matrix for layer in layers.values() for matrix in _matrices(layer)),
+        runs_beside="controlnet" in (component.name + type(module).__name__).lower(),
         head="lm_head" if model.is_pipeline and component.role is Role.ENCODER and "lm_head" in layers else None,
         caches_prefix=any(getattr(o, "causal_condition", False) for o in (module, getattr(module, "config", None))),
         decoder_pixel=_decoder_pixel(module) if component.role is Role.VAE else 0,
         tiling=_tiling(module) if component.role is Role.VAE else {},
     )
+
+
+def _matrices(layer: nn.Module) -> list[Tensor]:
+    """GPT-2's transposed linear layers, and transformers' stacked experts."""
+    name = type(layer).__name__
+    if not type(layer).__module__.startswith("transformers.") or not (name == "Conv1D" or name.endswith("Experts")):
+        return []
+    return [weight for weight in layer.parameters(recurse=False) if weight.dim() == (2 if name == "Conv1D" else 3)]
 
 
 def _decoder_pixel(vae: nn.Module) -> int:

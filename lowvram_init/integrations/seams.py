@@ -30,7 +30,7 @@ SEAMS: list[tuple[str, str, tuple[str, ...]]] = [
     (_LOADER, "DiffusersPipelineLoader._apply_skip_softmax_calibration", ("model",)),
     (_LOADER, "DiffusersPipelineLoader.ComponentSource", ("model_or_path", "subfolder", "prefix")),
     (f"{_DIFFUSION}.registry", "_apply_wan_vae_fastpath_if_enabled", ("model", "od_config")),
-    (f"{_DIFFUSION}.registry", "DiffusionModelRegistry", ()),
+    (f"{_DIFFUSION}.registry", "_DIFFUSION_MODELS", ()),
     (f"{_DIFFUSION}.lora.loader", "_prepare_lora_delta", ("compute_device",)),
     (f"{_DIFFUSION}.offloader.config", "ResolvedOffload", ("strategy", "pin_memory")),
     (f"{_DIFFUSION}.offloader.module_collector", "ModuleDiscovery.discover", ()),
@@ -44,7 +44,6 @@ SEAMS: list[tuple[str, str, tuple[str, ...]]] = [
 MENTIONS: dict[str, tuple[str, ...]] = {
     "vllm_omni/entrypoints/omni_base.py": ("init_timeout", "stage_init_timeout"),
     "vllm_omni/diffusion/hooks/base.py": ("_hook_registry",),
-    "vllm_omni/diffusion/registry.py": ("_try_load_model_cls",),
     "vllm_omni/diffusion/offloader/config.py": ("_resolved_diffusion_offload",),
     "vllm_omni/diffusion/offloader/offload_plan.py": ("_offload_plan",),
     "vllm_omni/diffusion/models/qwen_image_21/autoencoder_kl_qwenimage21.py": ("_tiled_decode_adaptive",),
@@ -52,12 +51,14 @@ MENTIONS: dict[str, tuple[str, ...]] = {
     "vllm/model_executor/layers/linear.py": ("quant_method", "weight_loader"),
     "diffusers/models/modeling_utils.py": ("from_pretrained", "_fix_state_dict_keys_on_load", "_keep_in_fp32_modules"),
     "diffusers/loaders/single_file_model.py": ("SINGLE_FILE_LOADABLE_CLASSES", "checkpoint_mapping_fn"),
+    "diffusers/pipelines/pipeline_utils.py": ("register_modules", "from_pipe"),
+    "peft/tuners/lora/layer.py": ("merge", "unmerge", "merged_adapters", "lora_variant", "lora_bias"),
     "diffusers/utils/dynamic_modules_utils.py": ("get_class_in_module",),
     "transformers/dynamic_module_utils.py": ("get_class_in_module",),
     "transformers/configuration_utils.py": ("name_or_path",),
     "transformers/modeling_utils.py": (
         "from_pretrained", "_from_config", "_get_dtype_plan", "_keys_to_ignore_on_load_missing",
-        "_keys_to_ignore_on_load_unexpected", "generation_config",
+        "_keys_to_ignore_on_load_unexpected", "generation_config", "_init_weights", "save_pretrained",
     ),
 }  # fmt: skip
 
@@ -92,8 +93,10 @@ def _lost_mentions() -> list[str]:
     problems = []
     for file, names in MENTIONS.items():
         package = importlib.util.find_spec(file.partition("/")[0])
-        path = Path(package.origin).parents[1] / file if package and package.origin else None
-        text = path.read_text(encoding="utf-8") if path and path.exists() else ""
+        if package is None or package.origin is None:
+            continue  # an optional one, such as peft
+        path = Path(package.origin).parents[1] / file
+        text = path.read_text(encoding="utf-8") if path.exists() else ""
         problems += [f"{file} no longer has {name}" for name in names if name not in text]
     return problems
 

@@ -39,13 +39,15 @@ def _source_key(model: Model) -> str:
     repository = model.repository
     files = {file for tensors in model.checkpoints.values() for tensor in tensors.values() for file in tensor.files()}
     replacements = sorted(file.fingerprint for file in files if not file.path.is_relative_to(repository.folder))
+    tensors = [tensor for checkpoint in model.checkpoints.values() for tensor in checkpoint.values()]
+    loras = sorted({(t.name, delta.fingerprint) for t in tensors if not t.is_quantized for delta in t.all_deltas()})
     if repository.hub:
         key = repository.hub.commit
     else:
         paths = {file.path for file in files if file.path.is_relative_to(repository.folder)}
         paths |= {path for path in repository.files() if path.suffix == ".json" and path.exists()}
         key = _digest({str(p): (p.stat().st_size, p.stat().st_mtime_ns, p.stat().st_ctime_ns) for p in paths})
-    return _digest([key, replacements]) if replacements else key
+    return _digest([key, replacements, loras]) if replacements or loras else key
 
 
 def _entry(model: Model, cache_dir: Path) -> Path:
@@ -122,6 +124,10 @@ def _redirected(model: Model, twins: Twins) -> Model:
         if not isinstance(part.source, StoredTensor):
             return part
         cached, row = twin(part.source, part.source_row)
+        if part.source.format:  # the entry has its codes alone
+            shift = row - part.source_row
+            deltas = [dataclasses.replace(delta, first_row=delta.first_row + shift) for delta in part.source.deltas]
+            cached = dataclasses.replace(cached, deltas=tuple(deltas))
         return dataclasses.replace(part, source=cached, source_row=row)
 
     def change(weight: Weight) -> Weight:

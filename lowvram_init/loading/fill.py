@@ -69,7 +69,7 @@ def _prepare(placement: WeightPlacement) -> tuple[list[Tensor], list[SliceJob]]:
     weight, device = placement.weight, placement.device
     if weight.format and not weight.is_stored_quantized:
         tensors = [_empty(own.shape, own.dtype, device, weight.padded) for own in holders(weight)]
-        slices = weight.slices or [WeightSlice.whole(weight.tensor.detach())]
+        slices = weight.slices or [WeightSlice.whole(weight.tensor.detach().cpu().reshape(weight.matrix))]
         return tensors, [SliceJob(part, tensors, weight.format, weight.name) for part in slices]
     if not weight.slices and not weight.tensor.is_meta:
         return [weight.tensor.detach().to(device)], []

@@ -10,6 +10,7 @@ from lowvram_init.quant.formats import INT8, Format
 from lowvram_init.quant.kernels.base import Kernel, LayerShape
 from lowvram_init.quant.kernels.choice import kernels_for
 from lowvram_init.quant.kernels.reference import reference
+from lowvram_init.quant.linear import QuantizedParameter
 from lowvram_init.system import allocator
 from lowvram_init.system.device import CPU
 
@@ -22,10 +23,12 @@ def choose_kernels(model: Model, choice: str | None, device: torch.device, strea
         own = choice if may_be_fast and (choice or device != CPU) else "reference"
         for weight in component.weights:
             if weight.format and not weight.format.needs_whole_layer:
-                rows, columns = weight.like.shape
+                rows, columns = weight.matrix
                 shape = LayerShape(rows, columns, getattr(weight.layer, "bias", None) is not None, weight.like.dtype)
-                is_table = model.linears.is_table(weight.layer)
-                wanted.setdefault("reference" if is_table else own, {})[weight] = (weight.format, shape)
+                wanted.setdefault(own if model.linears.is_linear(weight.layer) else "reference", {})[weight] = (
+                    weight.format,
+                    shape,
+                )
     chosen: dict[Weight, Kernel] = {}
     for own, layers in wanted.items():
         kernels = kernels_for(layers.values(), own, device, model.kernels)
@@ -50,4 +53,4 @@ def _check_streaming(chosen: Mapping[Weight, Kernel], device: torch.device) -> N
 def install_kernels(model: Model, kernels: Mapping[Weight, Kernel]) -> None:
     for weight, kernel in kernels.items():
         for layer in dict.fromkeys(weight.owners.values()):
-            model.linears.use_kernel(layer, kernel, weight.tensor_names, weight.like.dtype)
+            model.linears.use_kernel(layer, QuantizedParameter(kernel, weight.tensor_names, weight.like))

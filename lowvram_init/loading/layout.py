@@ -30,10 +30,10 @@ class Holder(NamedTuple):
 
 
 def holders(weight: Weight) -> list[Holder]:
-    shape = tuple(weight.like.shape)
     if weight.format is None:
-        # A buffer may be a mask of infinities.
-        return [Holder(shape, weight.like.dtype, weight.slices, all_finite if weight.is_parameter else None)]
+        is_checked = weight.is_parameter and not weight.training_only  # a buffer may be a mask of infinities
+        return [Holder(tuple(weight.like.shape), weight.like.dtype, weight.slices, all_finite if is_checked else None)]
+    shape = weight.matrix
     if not weight.is_stored_quantized:
         return [Holder(spec.shape, spec.dtype, ()) for spec in weight.format.tensors(*shape)]
     found, top = [], 0
@@ -51,7 +51,7 @@ def stored_slices(part: WeightSlice, format: Format, index: int, top: int = 0) -
     source = part.source
     assert isinstance(source, StoredTensor)
     if source.format is None:  # the unquantized part of a fused layer
-        source = StoredTensor.quantized(source.name, source.shape, format, [source])
+        source = StoredTensor.quantized(source.name, source.shape, format, [dataclasses.replace(source, deltas=())])
     column = 0
     for columns in format.column_ranges(part.row_length, part.source_column, part.box.columns)[index]:
         box = Box(part.box.row - top, column, part.box.rows, len(columns))

@@ -22,6 +22,7 @@ from lowvram_init.loading.planner import LoadPlan, RuntimeConfig, place, plan_lo
 from lowvram_init.loading.report import Report, report_components, worst_losses
 from lowvram_init.model.lazy_head import install_heads
 from lowvram_init.model.model import Model, Weight
+from lowvram_init.offload import tenants
 from lowvram_init.offload.placement import settle
 from lowvram_init.offload.requests import RequestMemoryManager
 from lowvram_init.offload.state import HeldTensor
@@ -46,6 +47,7 @@ class LoadResult:
     report: Report
     requests: RequestMemoryManager | None  # None where there is no card, or no pipeline
     cap: allocator.Cap
+    tenant: tenants.Tenant
 
 
 class Loader:
@@ -62,9 +64,9 @@ class Loader:
 
     def execute(self, planned: LoadPlan) -> LoadResult:
         _refuse_unless_it_fits(planned)
-        held = allocator.allocated(self._device)
-        cap = self._prepare_allocator(planned, held)
-        with self._undone_on_failure(planned.model, cap), torch.inference_mode(False), torch.no_grad():
+        cap = allocator.Cap(self._device)
+        with tenants.LOCK, self._undone_on_failure(planned.model, cap), torch.inference_mode(False), torch.no_grad():
+            held = self._prepare_card(planned, cap)
             planned = self._gather_files(planned)
             model = planned.model
             with phase("check"):
@@ -73,24 +75,30 @@ class Loader:
             errors, host_peak = self._read_weights(planned, placements)
             components = report_components(model, placements, kernels)
             install_kernels(model, kernels)
-            install_heads(model)
+            install_heads(model, self._device)
             with phase("place"):
-                requests = self._start_offloading(planned, placements, cap, held)
+                tenant, requests = self._start_offloading(planned, placements, cap, held)
         peaks = allocator.peak(self._device), max(host_peak, host_memory.resident()[0])
         report = Report(
             components, *peaks, time.perf_counter() - self._started, worst_losses(model, errors), model.notes
         )
         logger.info("%s", report)
-        return LoadResult(planned.plan, report, requests, cap)
+        return LoadResult(planned.plan, report, requests, cap, tenant)
 
-    def _prepare_allocator(self, planned: LoadPlan, held: int) -> allocator.Cap:
-        """`load()` shares the process with other models, so only a pipeline changes the allocator."""
-        cap, budget = allocator.Cap(self._device), planned.budget
-        if budget.card is not None and planned.model.is_pipeline:
-            if self.runtime.expandable_segments:
-                allocator.use_expandable_segments(self._device)
+    def _prepare_card(self, planned: LoadPlan, cap: allocator.Cap) -> int:
+        """Evict idle models as far as this one needs. Gives what the process holds besides, and cannot evict."""
+        budget, others = planned.budget, tenants.others(self._device)
+        held = allocator.allocated(self._device) - tenants.can_free(others)
+        if budget.card is None:
+            return held
+        if planned.model.is_pipeline and self.runtime.expandable_segments:  # `load()` leaves the allocator as it is
+            allocator.use_expandable_segments(self._device)
+        if planned.model.is_pipeline or others:  # the second lifts another pipeline's cap, which is not meant for us
             cap.set(held + budget.card + budget.spare)
-        return cap
+        most = held + budget.card - planned.plan.device_bytes - CARD_SCRATCH
+        while (excess := allocator.reserved(self._device) - most) > 0 and tenants.evict(others, excess):
+            pass
+        return held
 
     def _gather_files(self, planned: LoadPlan) -> LoadPlan:
         if planned.through_cache and self.options.cache_dir is not None:
@@ -128,16 +136,19 @@ class Loader:
 
     def _start_offloading(
         self, planned: LoadPlan, placements: Placements, cap: allocator.Cap, held: int
-    ) -> RequestMemoryManager | None:
+    ) -> tuple[tenants.Tenant, RequestMemoryManager | None]:
         allocator.release_cache(self._device)
         allocator.release_pinned_cache(self._device)
-        if planned.estimator is None or planned.plan.budget.card is None:
-            return None
+        plan, movable = planned.plan, set(planned.plan.eviction_order)
+        fixed_bytes = plan.bytes_in(Place.CARD, (size for size in plan.places if size not in movable))
+        if planned.estimator is None or plan.budget.card is None:
+            cap.lift()
+            return tenants.Tenant(self._device, fixed_bytes), None
         tensors = {weight: _held_tensors(placement) for weight, placement in placements.items()}
-        residency = settle(planned.plan, planned.sizes, self._device, tensors)
-        requests = RequestMemoryManager(residency, planned.estimator, planned.savers, cap, planned.plan.budget, held)
+        tenant = tenants.Tenant(self._device, fixed_bytes, settle(plan, planned.sizes, self._device, tensors))
+        requests = RequestMemoryManager(tenant, planned.estimator, planned.savers, cap, plan.budget, held)
         requests.finish()
-        return requests
+        return tenant, requests
 
     @contextlib.contextmanager
     def _undone_on_failure(self, model: Model, cap: allocator.Cap) -> Iterator[None]:
@@ -145,8 +156,8 @@ class Loader:
         try:
             yield
         except BaseException as error:
-            for tensor in (tensor for weight in model.weights() for tensor in final_tensors(weight)):
-                if not tensor.is_meta:
+            for tensor in (tensor for weight in model.weights() if weight.slices for tensor in final_tensors(weight)):
+                if not tensor.is_meta:  # only what can be read again: the user may have passed modules in
                     tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
             traceback.clear_frames(error.__traceback__)
             allocator.release_cache(self._device)

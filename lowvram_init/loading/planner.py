@@ -10,9 +10,11 @@ import torch
 from lowvram_init.errors import OptionError, UnsupportedError
 from lowvram_init.loading import cache
 from lowvram_init.loading.layout import file_ranges, final_bytes
+from lowvram_init.model.branches import with_branches
 from lowvram_init.model.groups import WeightGroup, split
 from lowvram_init.model.lazy_head import defer_heads
 from lowvram_init.model.model import Model, Weight
+from lowvram_init.offload import tenants
 from lowvram_init.offload.savers import find_savers
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.budget import Budget, find_budget
@@ -51,9 +53,11 @@ class LoadPlan:
 
 
 def plan_load(model: Model, options: Options, runtime: RuntimeConfig) -> LoadPlan:
-    model = select(defer_heads(model), options)
+    model = with_branches(select(defer_heads(model), options))
     _refuse_conflicts(model, options, runtime)
-    budget = find_budget(options, runtime.device, ranks=runtime.ranks, plan_only=runtime.plan_only)
+    tenants.forget_the_deleted(runtime.device)
+    evictable = tenants.can_free(tenants.others(runtime.device))
+    budget = find_budget(options, runtime.device, ranks=runtime.ranks, plan_only=runtime.plan_only, evictable=evictable)
     through_cache = options.cache_dir is not None and cache.can_hold(model)
     return place(_with_advice(model, options, runtime.device), options, runtime, budget, through_cache)
 
@@ -90,8 +94,10 @@ def _size_of(group: WeightGroup, device: torch.device, through_cache: bool) -> G
     best_mapped = through_cache or any(source.file.best_mapped for weight in sizes for source in weight.sources)
     main = max(sizes, key=lambda weight: (weight.format is not None, sizes[weight]), default=None)
     component, quantized = group.component, any(weight.format for weight in sizes)
-    total = sum(sizes.values())
-    return GroupSize(component.name, component.role, group.kind, total, mappable, best_mapped, _label(main), quantized)
+    total, beside = sum(sizes.values()), component.traits.runs_beside
+    return GroupSize(
+        component.name, component.role, group.kind, total, mappable, best_mapped, _label(main), quantized, beside
+    )
 
 
 def _mappable(weight: Weight) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -37,6 +37,7 @@ class Built:
     parts: Sequence[tuple[str, Role, nn.Module]]
     real_targets: frozenset[Tensor] = frozenset()
     whole_sources: frozenset[str] = frozenset()
+    ready: frozenset[str] = frozenset()  # parts that came with their values
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def assemble(checkpoints: CheckpointSet, build: Builder, unused: Sequence[str] =
             model = _build_deferred(checkpoints, build, unused)
         except _CannotDeferError:
             model = None  # and the first build's memory goes with the error
-        return _noted(model or _build_in_memory(checkpoints, build, unused))
+        return model or _build_in_memory(checkpoints, build, unused)
 
 
 def _build_deferred(checkpoints: CheckpointSet, build: Builder, unused: Sequence[str]) -> Model:
@@ -121,7 +122,11 @@ def _as_model(context: BuildContext, built: Built) -> Model:
         if strays := nn.ModuleList(_strays(context.skeleton, taken)):
             components.append(Component("unlisted", Role.OTHER, strays, collect_weights(strays, slices, taken)))
     components = [component for component in components if component.weights]
-    return Model(context.checkpoints.repository, components, context.checkpoints.by_folder)
+    notes = [
+        *context.audit.notes,
+        *_notes([component for component in components if component.name not in built.ready]),
+    ]
+    return Model(context.checkpoints.repository, components, context.checkpoints.by_folder, notes=tuple(notes))
 
 
 def _strays(skeleton: Skeleton, taken: set[Tensor]) -> list[nn.Module]:
@@ -146,12 +151,11 @@ def _has_meta_attribute(model: Model) -> bool:
     return any(isinstance(value, Tensor) and value.is_meta for module in modules for value in vars(module).values())
 
 
-def _noted(model: Model) -> Model:
-    for component in model.components:
+def _notes(components: Sequence[Component]) -> Iterator[str]:
+    for component in components:
         parameters = [weight for weight in component.weights if weight.is_parameter]
         if count := sum(not weight.sources for weight in parameters):
-            model = model.with_notes(
+            yield (
                 f"{component.name}: {count} of {len(parameters)} parameters could not be deferred, and were loaded the "
                 "ordinary way, on the host."
             )
-    return model

@@ -20,6 +20,7 @@ class Audit:
         self._unused = unused
         self._problems: list[str] = []
         self._any_surplus = False
+        self.notes: list[str] = []  # on mismatches that do no harm
         self.blamed: set[Tensor] = set()  # parameters whose lack of values is among the problems
 
     def missing(self, folder: Path, name: str) -> None:

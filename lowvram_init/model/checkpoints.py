@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,14 +15,27 @@ from lowvram_init.errors import CheckpointError
 from lowvram_init.quant.formats.base import all_finite
 
 
+class Changes(Protocol):
+    """What is added to the stored values, such as LoRAs."""
+
+    def apply(self, subfolder: str, checkpoint: Checkpoint) -> Checkpoint: ...
+
+    def refuse_unapplied(self, opened: Sequence[str]) -> None: ...
+
+
 class CheckpointSet:
     """Opens each once, and remembers it by its folder."""
 
     def __init__(
-        self, repository: Repository, plan_only: bool = False, replaced: Mapping[str, Checkpoint] | None = None
+        self,
+        repository: Repository,
+        plan_only: bool = False,
+        replaced: Mapping[str, Checkpoint] | None = None,
+        changes: Changes | None = None,
     ) -> None:
         """`replaced` has, by subfolder, weights that come from elsewhere. A plan downloads nothing it can spare."""
         self.repository, self.plan_only = repository, plan_only
+        self.changes = changes
         self.replaced = {repository.folder / subfolder: found for subfolder, found in (replaced or {}).items()}
         self.by_folder: dict[Path, Checkpoint] = {}
         self._opened: dict[tuple[object, ...], Checkpoint] = {}
@@ -51,8 +65,18 @@ class CheckpointSet:
         if key not in self._opened:
             location = Location(repository, subfolder, variant, patterns)
             self._opened[key] = self.replaced.get(folder) or open_checkpoint(location)
+            if self.changes and repository is self.repository:
+                self._opened[key] = self.changes.apply(self._subfolder(folder), self._opened[key])
         self.by_folder.setdefault(folder, {}).update(self._opened[key])
         return dict(self._opened[key])
+
+    @property
+    def subfolders(self) -> list[str]:
+        """The model's own that have been opened."""
+        return [self._subfolder(folder) for folder in self.by_folder if folder.is_relative_to(self.repository.folder)]
+
+    def _subfolder(self, folder: Path) -> str:
+        return "/".join(folder.relative_to(self.repository.folder).parts)
 
     def fetch_everything(self, subfolder: str = "") -> bool:
         """For code that opens files by itself, and does not say which. Says whether anything was missing."""

@@ -6,6 +6,7 @@ Image pipelines only take hidden states. The few that also generate text still g
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,40 +17,51 @@ from torch.utils._pytree import tree_map_only
 
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.model.model import Component, Model
+from lowvram_init.system.lazy_tensor import LazyTensor
 
 _CHUNK = 1 << 23  # weights
 
 
-class _Promise(Tensor):
-    """A tensor that is computed when an operator first takes it."""
+class _Logits(Tensor):
+    """Computed once, when an operator first takes them."""
 
     compute: Callable[[], Tensor]
-    value: Tensor | None = None
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def kept(self) -> Tensor:
-        if self.value is None:
-            self.value = self.compute()
-        return self.value
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, cls.kept, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda logits: logits.compute(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 class LazyHead(nn.Module):
     """Stands in for the layer, and gives logits that are computed when they are first used."""
 
-    def __init__(self, source: StoredTensor) -> None:
+    def __init__(self, source: StoredTensor, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.source = source
+        self.source, self._device, self._dtype = source, device, dtype
 
     def forward(self, hidden: Tensor) -> Tensor:
         shape = (*hidden.shape[:-1], self.source.shape[0])
-        logits = Tensor._make_wrapper_subclass(_Promise, shape, dtype=hidden.dtype, device=hidden.device)
-        logits.compute = lambda: self._logits(hidden)
+        logits = Tensor._make_wrapper_subclass(_Logits, shape, dtype=hidden.dtype, device=hidden.device)
+        logits.compute = functools.cache(lambda: self._logits(hidden))
         return logits
+
+    @property
+    def weight(self) -> Tensor:
+        like = torch.empty(self.source.shape, dtype=self._dtype, device="meta")
+        refusal = "This layer stays in its file, so it cannot be changed. Put a new layer in its place."
+        return LazyTensor.like(like, self._device, lambda: self.source.read().to(self._device, self._dtype), refusal)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Or a saved model would lack it."""
+        if self.source.compute is None or self.source.parts:  # else the file lacks it too
+            destination[prefix + "weight"] = self.source.map() if self.source.is_plain else self.source.read()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        given = state.get(prefix + "weight")
+        if given is not None and not torch.equal(given.cpu(), self.source.read().to(given.dtype)):
+            self.weight.copy_(given)  # which refuses
 
     def _logits(self, hidden: Tensor) -> Tensor:
         rows, columns = self.source.shape
@@ -84,8 +96,9 @@ def _without_head(model: Model, component: Component) -> Component:
     return dataclasses.replace(component, weights=[w for w in weights if w.owners], deferred_head=weight.sources[0])
 
 
-def install_heads(model: Model) -> None:
+def install_heads(model: Model, device: torch.device) -> None:
     for component in model.components:
         if component.deferred_head and component.traits.head:
             component.deferred_head.file.hold()
-            setattr(component.module, component.traits.head, LazyHead(component.deferred_head))
+            dtype = next(weight.like.dtype for weight in component.weights if weight.like.is_floating_point())
+            setattr(component.module, component.traits.head, LazyHead(component.deferred_head, device, dtype))

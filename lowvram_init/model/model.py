@@ -79,7 +79,7 @@ class WeightSlice:
 
 
 class Delta(NamedTuple):
-    """A LoRA's change to one weight, which is added before quantizing."""
+    """A change that a framework's own code makes to a whole weight, which is added before quantizing."""
 
     compute: Callable[[], Tensor]
     fingerprint: str | None  # None where nothing identifies it, so that it cannot be cached
@@ -95,6 +95,7 @@ class Weight:
     slices: Sequence[WeightSlice]
     format: Format | None = None
     deltas: tuple[Delta, ...] = ()
+    training_only: bool = False  # no inference reads it, so its values do not matter
     # As it was built. A quantized weight's tensor has others once it is loaded.
     like: Tensor = field(default=None)  # type: ignore[assignment]
 
@@ -140,7 +141,13 @@ class Weight:
     @property
     def tensor_names(self) -> tuple[str, ...]:
         """The parameters of its layer that hold it in its format."""
-        return tuple(spec.name for spec in self.format.tensors(*self.like.shape)) if self.format else ()
+        leaf, specs = self.name.rpartition(".")[2], self.format.tensors(*self.matrix) if self.format else ()
+        return tuple(leaf + spec.name.removeprefix("weight") for spec in specs)
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        """Its shape as a format sees it: stacked experts are one tall matrix."""
+        return self.like.shape[:-1].numel(), self.like.shape[-1]
 
 
 @dataclass(frozen=True)
@@ -150,6 +157,8 @@ class Traits:
     quantizable: bool = True
     sensitive: frozenset[nn.Module] = frozenset()  # layers to keep unquantized, unless the user includes them
     vocabularies: frozenset[nn.Module] = frozenset()  # embeddings that are only ever called
+    matrices: frozenset[Tensor] = frozenset()  # weights of matmuls in layers that are not linear ones
+    runs_beside: bool = False  # a DiT that runs in each step as well as the main one
     head: str | None = None  # a layer whose output pipelines seldom read
     caches_prefix: bool = False  # a DiT keeps the keys and values of the prompt and the references
     decoder_pixel: int = 0  # the bytes of one pixel in a VAE decoder's last feature map
@@ -179,6 +188,7 @@ class Model:
     linears: TorchLinears = field(default_factory=TorchLinears)
     kernels: Sequence[Kernel] = ()  # the integration's, besides PyTorch's
     fusions: Sequence[Sequence[str]] = ()  # layers that some framework fuses, and an export so keeps together
+    added: tuple[str, ...] = ()  # components from files that the repository's own pipeline does not have
     notes: tuple[str, ...] = ()
 
     def weights(self) -> Iterator[Weight]:
@@ -193,11 +203,8 @@ class Model:
 
     def linear_weights(self, component: Component) -> Iterator[Weight]:
         for weight in component.weights:
-            if (
-                len(weight.owners) == 1
-                and self.linears.is_linear(weight.layer)
-                and weight.layer.weight is weight.tensor
-            ):
+            is_linear = self.linears.is_linear(weight.layer) and weight.layer._parameters.get("weight") is weight.tensor
+            if len(weight.owners) == 1 and (is_linear or weight.tensor in component.traits.matrices):
                 yield weight
 
 

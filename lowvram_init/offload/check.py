@@ -9,7 +9,7 @@ from lowvram_init.offload.residency import Residency
 from lowvram_init.offload.state import HeldTensor, OffloadState
 from lowvram_init.quant.check import sample_input, sample_layer
 from lowvram_init.quant.kernels.base import Kernel, LayerShape
-from lowvram_init.quant.linear import TorchLinears
+from lowvram_init.quant.linear import QuantizedParameter, TorchLinears
 
 _BLOCKS = 4  # more than the buffers, so that each is reused
 _WIDTH = 1024
@@ -41,9 +41,10 @@ def check_streaming(kernel: Kernel, dtype: torch.dtype, device: torch.device) ->
 
 def _layer(kernel: Kernel, shape: LayerShape, device: torch.device, seed: int) -> nn.Module:
     layer = nn.Linear(shape.in_features, shape.out_features, device="meta")
+    like = layer.weight.data.to(shape.dtype)
     tensors, bias = sample_layer(kernel.format, shape, device, seed)
     names = tuple(spec.name for spec in kernel.format.tensors(shape.out_features, shape.in_features))
     for name, tensor in zip((*names, "bias"), (*tensors, bias), strict=True):
         layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
-    TorchLinears().use_kernel(layer, kernel, names, shape.dtype)
+    TorchLinears().use_kernel(layer, QuantizedParameter(kernel, names, like))
     return layer

@@ -9,6 +9,7 @@ from lowvram_init.model.model import Role, Weight
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.residency import Residency
 from lowvram_init.offload.state import HeldTensor, OffloadState
+from lowvram_init.offload.tenants import LOCK
 from lowvram_init.planning.plan import GroupSize, Place, Plan
 from lowvram_init.system import allocator
 from lowvram_init.system.log import logger
@@ -34,6 +35,7 @@ def settle(
         [groups[item] for item in plan.eviction_order],
         Prefetcher(device),
         host_spare=plan.budget.host - plan.host_bytes,
+        lock=LOCK,
         looping=[role is Role.DIT for role in roles.values()],
     )
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from lowvram_init.errors import BudgetError, first_line
-from lowvram_init.offload.residency import Residency
+from lowvram_init.offload import tenants
 from lowvram_init.planning.activations import ActivationEstimator, Request
 from lowvram_init.planning.budget import Budget
 from lowvram_init.planning.savers import Saver, ladder, sentence
@@ -46,9 +47,11 @@ class _Terms:
 class RequestMemoryManager:
     """Stands around each request of one pipeline."""
 
+    lock = tenants.LOCK  # for whoever may call from several threads
+
     def __init__(
         self,
-        residency: Residency,
+        tenant: tenants.Tenant,
         estimator: ActivationEstimator,
         savers: Sequence[Saver],
         cap: allocator.Cap,
@@ -56,9 +59,11 @@ class RequestMemoryManager:
         held: int,
     ) -> None:
         """`held` is what the process had on the card before the load."""
-        self.residency, self._estimator, self._savers = residency, estimator, savers
+        assert tenant.residency is not None
+        self.residency, self._tenant, self._estimator, self._savers = tenant.residency, tenant, estimator, savers
+        weakref.finalize(self, cap.lift).atexit = False
         self._cap, self._device = cap, cap.device
-        self._budget, self._limit = budget, held + (budget.card or 0)
+        self._budget, self._own_limit = budget, held + (budget.card or 0)
         self._learned: dict[Request, _Terms] = {}  # where the estimate fell short
         self._in_progress: tuple[Request, _Terms] | None = None
 
@@ -110,17 +115,34 @@ class RequestMemoryManager:
         ceilings = self._ceilings()
         self._cap.set(ceilings.utmost)
         try:
-            if self.residency.evicted_bytes <= self._free(ceilings.roomy) + self.residency.prefetcher.nbytes:
+            self.residency.return_borrowed()
+            need = self.residency.evicted_bytes - self.residency.prefetcher.nbytes
+            while (short := need - self._free(self._ceilings().roomy)) > 0 and tenants.evict(self._others, short):
+                pass
+            if short <= 0:
                 self.residency.restore()
         finally:
             self._cap.set(self._limit)
             allocator.release_cache(self._device)
             host_memory.trim()
 
+    @property
+    def _limit(self) -> int:
+        """Models that were loaded later have budgets of their own."""
+        later = (other for other in self._others if other.number > self._tenant.number)
+        return self._own_limit + sum(other.card_bytes for other in later)
+
+    @property
+    def _others(self) -> list[tenants.Tenant]:
+        return tenants.others(self._device, self._tenant)
+
+    def _can_free(self) -> int:
+        return tenants.can_free([*self._others, self._tenant])
+
     def _ceilings(self) -> _Ceilings:
-        reach = allocator.reach(self._device)
-        utmost = min(self._limit + self._budget.spare, reach)
-        return _Ceilings(min(self._limit, reach - self._budget.reserve), min(self._limit, reach), utmost)
+        reach, limit = allocator.reach(self._device), self._limit
+        utmost = min(limit + self._budget.spare, reach)
+        return _Ceilings(min(limit, reach - self._budget.reserve), min(limit, reach), utmost)
 
     def _free(self, ceiling: int) -> int:
         return ceiling - allocator.reserved(self._device)
@@ -129,8 +151,10 @@ class RequestMemoryManager:
         return ladder(self._savers, request, self.residency.host_spare)
 
     def _first_terms(self, request: Request, margin: float = 1) -> _Terms:
+        self._cap.set(self._ceilings().utmost)
+        self.residency.return_borrowed()
         allocator.release_cache(self._device)
-        ceilings, evictable = self._ceilings(), self.residency.can_free()
+        ceilings, evictable = self._ceilings(), self._can_free()
         floor = allocator.reserved(self._device) - evictable
         if self._estimator.least_activation_bytes(request, self._ladder(request)[-1]) > ceilings.utmost - floor:
             raise self._too_large(request, ceilings.utmost - floor)
@@ -145,10 +169,10 @@ class RequestMemoryManager:
 
     def _make_room(self, request: Request, terms: _Terms) -> None:
         self._cap.set(self._ceilings().utmost)  # evicting may need larger buffers
-        # More than once, since a page that a block shares with its neighbour stays reserved.
-        while (short := terms.activation_bytes - self._free(terms.ceiling)) > 0 and self.residency.can_free():
-            self.residency.evict(min(short, self.residency.can_free()))
-            allocator.release_cache(self._device)
+        # Idle models go first. More than once, since a page that a block shares with its neighbour stays reserved.
+        while (short := terms.activation_bytes - self._free(terms.ceiling)) > 0:
+            if not tenants.evict([*self._others, self._tenant], short):
+                break
         self.residency.resume()
         self._cap.set(terms.ceiling)
         for saver in terms.savers:
@@ -170,13 +194,13 @@ class RequestMemoryManager:
         return result
 
     def _after_evicting_more(self, free: int) -> int:
-        return free + min(max(free // 2, self._limit // 16), self.residency.can_free())
+        return free + min(max(free // 2, self._limit // 16), self._can_free())
 
     def _with_more_room(self, request: Request, terms: _Terms) -> _Terms:
         """What keeps the pixels and the reserve comes first."""
         ceilings, free = self._ceilings(), self._free(terms.ceiling)
         more_savers = [savers for savers in self._ladder(request) if len(savers) > len(terms.savers)]
-        if self.residency.can_free():
+        if self._can_free():
             terms = dataclasses.replace(terms, activation_bytes=self._after_evicting_more(free))
         elif terms.ceiling < ceilings.planned:
             terms = _Terms(self._free(ceilings.planned), terms.savers, ceilings.planned)
@@ -194,7 +218,7 @@ class RequestMemoryManager:
         """A kernel's code or a library's handle found no memory, so the allocator must leave more, and not take it."""
         free = self._free(terms.ceiling)
         need = min(terms.activation_bytes, free)
-        unneeded = free - need + self.residency.can_free()
+        unneeded = free - need + self._can_free()
         return _Terms(need, terms.savers, terms.ceiling - min(_OUTSIDE_STEP, unneeded))
 
     def _learn(self, request: Request, terms: _Terms) -> None:

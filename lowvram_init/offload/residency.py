@@ -2,18 +2,21 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from lowvram_init.offload.prefetcher import Prefetcher
-from lowvram_init.offload.state import OffloadState
+from lowvram_init.offload.state import OffloadState, never_fetched
 from lowvram_init.planning.plan import transit_bytes
 from lowvram_init.system import device as devices
 from lowvram_init.system.shortage import suppress_shortage
+
+_MOST_BORROWED = 2  # an operator may take weights of two groups
 
 
 class Residency:
@@ -26,6 +29,7 @@ class Residency:
         prefetcher: Prefetcher,
         host_spare: int,
         looping: Sequence[bool] = (),
+        lock: "threading.RLock | None" = None,
     ) -> None:
         """Each of `sequences` is one component's groups in running order; `looping` ones run again at once.
 
@@ -38,7 +42,15 @@ class Residency:
         self._evicted: list[OffloadState] = []  # planned for the card, and offloaded for now
         self._hooks: dict[OffloadState, list[RemovableHandle]] = {}
         self._next: dict[OffloadState, OffloadState] = {}
+        self._lock = lock or threading.RLock()
+        self._running: list[tuple[int, OffloadState]] = []  # streamed groups whose call is under way, with its thread
+        self._borrowed: list[OffloadState] = []  # on the card for a use outside their own call
+        self._saving: set[OffloadState] = set()
         self._rewire()
+
+    @property
+    def card_bytes(self) -> int:
+        return self.prefetcher.nbytes + sum(group.nbytes for group in self.groups if not group.offloaded)
 
     @property
     def host_spare(self) -> int:
@@ -59,6 +71,7 @@ class Residency:
         """
         if size <= 0:
             return False
+        self.return_borrowed()
         gains = list(self._gains())
         count = next((count for count, (_, gain) in enumerate(gains, 1) if gain >= size), len(gains))
         if not count:
@@ -74,6 +87,7 @@ class Residency:
 
     def restore(self) -> None:
         """Restore the planned placement, as far as the card allows."""
+        self.return_borrowed()
         if not self._evicted:
             return
         with torch.inference_mode(False), devices.profiled("restore"):
@@ -93,12 +107,32 @@ class Residency:
             finally:
                 self._rewire()
 
+    def _borrow(self, group: OffloadState, operator: str) -> bool:
+        """Somebody needs a weight's values outside its block's call. It stays until another group is needed."""
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if operator == "detach" and group in self._saving:  # `state_dict` takes them from the host
+                return False
+            if group.offloaded:
+                self.return_borrowed(keep=_MOST_BORROWED - 1)
+                group.restore(keep_copy=True)
+                self._borrowed.append(group)
+            return True
+
+    def return_borrowed(self, keep: int = 0) -> None:
+        running = [group for _, group in self._running]
+        idle = [group for group in self._borrowed if group not in running]
+        with torch.inference_mode(False), torch.no_grad():
+            for group in idle[: max(0, len(idle) - keep)]:
+                group.offload()
+                self._borrowed.remove(group)
+                self.resume()  # the buffers may hold its old values, or be too small now
+
     def _gains(self) -> Iterator[tuple[OffloadState, int]]:
         """The groups that could be evicted, each with what is freed once it and those before it are."""
         spare, buffers = self.host_spare, self.prefetcher.nbytes
         freed = largest = 0
         for group in self.groups:
-            if not group.offloaded and group.host_cost <= spare:
+            if group not in self._hooks and group.host_cost <= spare:
                 spare, freed = spare - group.host_cost, freed + group.nbytes
                 largest = largest if group.is_table else max(largest, group.nbytes)
                 yield group, freed - max(0, transit_bytes([largest]) - buffers)
@@ -107,13 +141,15 @@ class Residency:
         """Hooks exist only on what is offloaded."""
         for group in self.groups:
             if group.offloaded and group not in self._hooks:
+                group.on_use = self._borrow
                 self._hooks[group] = [handle for module in group.modules for handle in self._hook(group, module)]
-            elif not group.offloaded:
+            elif not group.offloaded and group not in self._borrowed:
+                group.on_use = never_fetched
                 for handle in self._hooks.pop(group, ()):
                     handle.remove()
         self._next = {}
         for sequence, looping in self._sequences:
-            streamed = [group for group in sequence if group.offloaded and not group.is_table]
+            streamed = [group for group in sequence if group in self._hooks and not group.is_table]
             self._next.update(itertools.pairwise(streamed + streamed[:1] if looping else streamed))
         self.resume()
 
@@ -121,50 +157,57 @@ class Residency:
         self.prefetcher.resize(0)
 
     def resume(self) -> None:
-        self.prefetcher.resize(transit_bytes(g.nbytes for g in self.groups if g.offloaded and not g.is_table))
+        self.prefetcher.resize(transit_bytes(g.nbytes for g in self._hooks if not g.is_table))
 
     def _hook(self, group: OffloadState, module: nn.Module) -> list[RemovableHandle]:
         # Module hooks run outside `forward`, which is what regional compilation compiles.
-        before, after = (_look_up_on_host, _return_to_card) if group.is_table else (self._enter, self._exit)
         return [
-            module.register_forward_pre_hook(_outside_graphs(before, group), prepend=True),
-            module.register_forward_hook(_outside_graphs(after, group), always_call=True),
-            module.register_state_dict_post_hook(functools.partial(_fill_state_dict, group)),
+            module.register_forward_pre_hook(_outside_graphs(self._enter, group), prepend=True),
+            module.register_forward_hook(_outside_graphs(self._exit, group), always_call=True),
+            module.register_state_dict_pre_hook(lambda *args: self._saving.add(group)),
+            module.register_state_dict_post_hook(functools.partial(self._fill_state_dict, group)),
         ]
 
-    def _enter(self, group: OffloadState, module: nn.Module, args: Any) -> None:
+    def _enter(self, group: OffloadState, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        self._lock.acquire()  # until `_exit`: there are only two buffers for all threads
+        self._running.append((threading.get_ident(), group))
+        if not group.offloaded:
+            return None
         with torch.inference_mode(False):
+            if group.is_table:
+                group.bind_on_host()
+                return tuple(ids.cpu() for ids in args)
             group.bind(self.prefetcher.acquire(group))
-            if group in self._next and self._next[group].pinned:
-                self.prefetcher.prefetch(self._next[group])
+            if (following := self._next.get(group)) and following.offloaded and following.pinned:
+                self.prefetcher.prefetch(following)
+        return None
 
-    def _exit(self, group: OffloadState, module: nn.Module, args: Any, output: Any) -> None:
-        group.unbind()
-        self.prefetcher.release()
-        # Staging pageable memory holds up the host, so it waits until this block's kernels are queued.
-        if group in self._next and output is not None:
-            with torch.inference_mode(False):
-                self.prefetcher.prefetch(self._next[group])
+    def _exit(self, group: OffloadState, module: nn.Module, args: Any, output: Any) -> Any:
+        if self._running[-1:] != [(threading.get_ident(), group)]:  # an earlier hook raised
+            return None
+        try:
+            if not group.offloaded:
+                return None
+            group.unbind()
+            if group.is_table:
+                return None if output is None else output.to(group.device)
+            self.prefetcher.release()
+            # Staging pageable memory holds up the host, so it waits until this block's kernels are queued.
+            if (following := self._next.get(group)) and following.offloaded and output is not None:
+                with torch.inference_mode(False):
+                    self.prefetcher.prefetch(following)
+            return None
+        finally:
+            self._running.pop()
+            self._lock.release()
+
+    def _fill_state_dict(self, group: OffloadState, module: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
+        self._saving.discard(group)
+        indexes = {tensor: index for index, tensor in enumerate(group.tensors)} if group.offloaded else {}
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            if parameter in indexes and state.get(prefix + name) is not parameter:  # with `keep_vars`, it is
+                state[prefix + name] = group.host_tensor(indexes[parameter], mapped=True)
 
 
 def _outside_graphs(hook: Callable[..., Any], group: OffloadState) -> Any:
     return torch.compiler.disable(lambda *args: hook(group, *args))
-
-
-def _look_up_on_host(group: OffloadState, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    with torch.inference_mode(False):
-        group.bind_on_host()
-    return tuple(ids.cpu() for ids in args)
-
-
-def _return_to_card(group: OffloadState, module: nn.Module, args: Any, output: Tensor | None) -> Tensor | None:
-    group.unbind()
-    return None if output is None else output.to(group.device)
-
-
-def _fill_state_dict(group: OffloadState, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """Or saving a streamed model would write empty tensors."""
-    indexes = {tensor: index for index, tensor in enumerate(group.tensors)}
-    for name, parameter in module.named_parameters():
-        if parameter in indexes:
-            state[prefix + name] = group.host_tensor(indexes[parameter], mapped=True)

@@ -1,6 +1,6 @@
 """One group's tensors, and their copy off the card."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from lowvram_init.checkpoint.files import memory_of
 from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.offload import placeholders
 from lowvram_init.system import allocator, host_memory
 
 _ALIGNMENT = 256  # what matmul libraries ask of a weight's address
+_DIGEST_WIDTH = 256
 
 
 class HeldTensor(NamedTuple):
@@ -28,7 +30,7 @@ class Segment(NamedTuple):
 
 
 class OffloadState:
-    """An offloaded group's tensors are empty ones on the card: the right device and dtype, and loud if used."""
+    """Whether a group is on the card, and where its bytes are if not. What is written to it on the card lasts."""
 
     def __init__(
         self,
@@ -42,37 +44,57 @@ class OffloadState:
         self.name, self.modules, self.device, self.is_table = name, modules, device, is_table
         self.tensors = [tensor for tensor, _ in held]
         self.stored = [stored for _, stored in held]
-        self._layouts = [(tensor.shape, tensor.stride(), tensor.nbytes) for tensor in self.tensors]
-        self._offsets, self.nbytes = [], 0
-        for tensor in self.tensors:
-            self._offsets.append(self.nbytes)
-            self.nbytes += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-        # The anonymous memory that being offloaded takes.
-        self.host_cost = sum(tensor.nbytes for tensor, stored in held if stored is None)
-        self._placeholders = [torch.empty(0, dtype=tensor.dtype, device=device) for tensor in self.tensors]
         self.segments: list[Segment] = []
-        self.pinned = False
+        self.pinned = self.offloaded = False
+        self.on_use: Callable[[OffloadState, str], bool] = never_fetched
+        self._digests: list[object] = []  # of the tensors on the card, where a copy off it may still be good
+        self._measure()
         for stored in filter(None, self.stored):
             stored.file.hold()
         if self.tensors[0].is_cpu:
             self._keep([stored or _flat(tensor.data) for tensor, stored in held])
+        elif any(self.stored):
+            self._digests = _digests(self.tensors)
 
-    @property
-    def offloaded(self) -> bool:
-        return bool(self.segments)
+    def _measure(self) -> None:
+        self._likes = [torch.empty_like(tensor.data, device="meta") for tensor in self.tensors]
+        self._placeholders = [placeholders.placeholder(tensor, self.device) for tensor in self.tensors]
+        self._offsets, self.nbytes = [], 0
+        for like in self._likes:
+            self._offsets.append(self.nbytes)
+            self.nbytes += -(-like.nbytes // _ALIGNMENT) * _ALIGNMENT
+        # The anonymous memory that being offloaded takes.
+        self.host_cost = sum(like.nbytes for like, stored in zip(self._likes, self.stored, strict=True) if not stored)
 
     def _keep(self, copies: Sequence[Tensor | StoredTensor]) -> None:
         self.segments = [Segment(offset, copy) for offset, copy in zip(self._offsets, copies, strict=True)]
+        self.pinned, self.offloaded = False, True
         self.unbind()
 
     def offload(self) -> None:
-        self._keep([stored or _on_host(tensor) for tensor, stored in zip(self.tensors, self.stored, strict=True)])
+        now = _digests(self.tensors) if self._digests else []
+        if self.segments and now == self._digests:
+            self.offloaded = True
+            self.unbind()
+            return
+        for index, (before, after) in enumerate(zip(self._digests, now, strict=True)):
+            self.stored[index] = self.stored[index] if before == after else None
+        was_pinned = self.pinned
+        self._measure()  # a cast or a resize changes the layout
+        triples = zip(self.tensors, self._likes, self.stored, strict=True)
+        self._keep([stored or _on_host(tensor, like) for tensor, like, stored in triples])
+        if was_pinned:
+            self.pin()
 
-    def restore(self) -> None:
+    def restore(self, keep_copy: bool = False) -> None:
+        """With `keep_copy`, offloading it again costs nothing unless it has changed."""
         copies = [self.host_tensor(index).to(self.device) for index in range(len(self.tensors))]
+        self._digests = _digests(copies) if keep_copy or any(self.stored) else []
         for tensor, copy in zip(self.tensors, copies, strict=True):
-            tensor.data = copy
-        self.segments, self.pinned = [], False
+            placeholders.put_back(tensor, copy)
+        self.offloaded = False
+        if not keep_copy:
+            self.segments, self.pinned = [], False
 
     def pin(self) -> bool:
         """Repack into pinned memory. Its allocator rounds up to powers of two, so ask for nothing else."""
@@ -94,7 +116,7 @@ class OffloadState:
         if mapped and isinstance(data, StoredTensor):
             data = _flat(data.map())
         if not isinstance(data, Tensor):
-            data = self._gather(self._offsets[index], host_memory.empty([self._layouts[index][2]], torch.uint8))
+            data = self._gather(self._offsets[index], host_memory.empty([self._likes[index].nbytes], torch.uint8))
         return self._shaped(index, data)
 
     def _gather(self, offset: int, target: Tensor) -> Tensor:
@@ -107,21 +129,28 @@ class OffloadState:
         return target
 
     def _shaped(self, index: int, data: Tensor) -> Tensor:
-        shape, stride, _ = self._layouts[index]
-        return data.view(self._placeholders[index].dtype).as_strided(shape, stride)
+        like = self._likes[index]
+        return data.view(like.dtype).as_strided(like.shape, like.stride())
 
     def bind(self, buffer: Tensor) -> None:
         """Point the tensors at their places in a card buffer that holds the flat layout."""
-        for index, (offset, (*_, size)) in enumerate(zip(self._offsets, self._layouts, strict=True)):
-            self.tensors[index].data = self._shaped(index, buffer[offset : offset + size])
+        for index, (offset, like) in enumerate(zip(self._offsets, self._likes, strict=True)):
+            placeholders.put_back(self.tensors[index], self._shaped(index, buffer[offset : offset + like.nbytes]))
 
     def bind_on_host(self) -> None:
         for index, tensor in enumerate(self.tensors):
-            tensor.data = self.host_tensor(index, mapped=True)
+            placeholders.put_back(tensor, self.host_tensor(index, mapped=True))
 
     def unbind(self) -> None:
-        for tensor, placeholder in zip(self.tensors, self._placeholders, strict=True):
-            tensor.data = placeholder
+        for tensor, stand_in in zip(self.tensors, self._placeholders, strict=True):
+            placeholders.take_away(tensor, stand_in, self._fetch)
+
+    def _fetch(self, operator: str) -> bool:
+        return self.on_use(self, operator)
+
+
+def never_fetched(group: OffloadState, operator: str) -> bool:
+    return False
 
 
 def copy_bytes(target: Tensor, source: Tensor | StoredTensor, start: int) -> None:
@@ -137,5 +166,24 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-def _on_host(tensor: Tensor) -> Tensor:
-    return host_memory.empty([tensor.nbytes], torch.uint8).copy_(_flat(tensor.data))
+def _on_host(tensor: Tensor, like: Tensor) -> Tensor:
+    copy = host_memory.empty([like.nbytes], torch.uint8)
+    copy.view(like.dtype).as_strided(like.shape, like.stride()).copy_(tensor.data)
+    return copy
+
+
+def _digests(tensors: Sequence[Tensor]) -> list[object]:
+    """Values that change when a tensor does. Its version counter would miss a write through `.data`."""
+    sums = torch.stack([_weighted_sums(tensor.data) for tensor in tensors]).tolist()
+    return [(tensor.shape, tensor.dtype, own) for tensor, own in zip(tensors, sums, strict=True)]
+
+
+def _weighted_sums(tensor: Tensor) -> Tensor:
+    """Of its words, by row and by column, so that moving values shows too. No temporary has the tensor's size."""
+    data = tensor.reshape(-1).view(torch.uint8)
+    whole = 0 if data.storage_offset() % 8 else len(data) - len(data) % (8 * _DIGEST_WIDTH)
+    words = data[:whole].view(torch.int64) if whole else data.new_zeros(_DIGEST_WIDTH, dtype=torch.int64)
+    grid = words.view(-1, _DIGEST_WIDTH)
+    lines = (grid.sum(0), grid.sum(1), data[whole:].long())
+    odd_numbers = (2 * torch.arange(len(line), device=line.device) + 1 for line in lines)
+    return torch.stack([(line * odd).sum() for line, odd in zip(lines, odd_numbers, strict=True)])

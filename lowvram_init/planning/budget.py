@@ -38,8 +38,13 @@ class Budget:
         return self.card_source
 
 
-def find_budget(options: Options, device: torch.device, *, ranks: int = 1, plan_only: bool = False) -> Budget:
-    """`ranks` processes share the host. With `plan_only`, `vram` may describe a card that is not here."""
+def find_budget(
+    options: Options, device: torch.device, *, ranks: int = 1, plan_only: bool = False, evictable: int = 0
+) -> Budget:
+    """`ranks` processes share the host, and other models here could give up `evictable` bytes of the card.
+
+    With `plan_only`, `vram` may describe a card that is not here.
+    """
     if options.ram is not None:
         budget = Budget(None, options.ram // ranks, host_source="the ram option")
     else:
@@ -50,8 +55,8 @@ def find_budget(options: Options, device: torch.device, *, ranks: int = 1, plan_
         free = total = options.vram
         held, reserve = 0, options.reserve or 0
     elif device != CPU:
-        free, total = allocator.available(device), allocator.total(device)
-        held = allocator.allocated(device)  # the user's figures cover the whole process
+        free, total = allocator.available(device) + evictable, allocator.total(device)
+        held = allocator.allocated(device) - evictable  # the user's figures cover the whole process
         usual = WSL_RESERVE if allocator.in_wsl() else RESERVE
         reserve = min(free, usual if options.reserve is None else options.reserve)
     else:

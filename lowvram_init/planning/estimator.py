@@ -17,6 +17,7 @@ class _Stack(NamedTuple):
 def _stack(model: Model, component: Component) -> _Stack:
     known = blocks(component.module)
     tensors = [weight.like for weight in model.linear_weights(component) if block_of(weight.path, known)]
+    tensors = [tensor for tensor in tensors if tensor.dim() == 2]
     if not tensors:
         return _Stack(0, 0, 0)
     widths: collections.Counter[int] = collections.Counter()

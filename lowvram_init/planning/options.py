@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from lowvram_init.quant.formats import FORMATS, Format
 from lowvram_init.quant.formats.torchao import Torchao, is_torchao_config
 from lowvram_init.system.sizes import parse_size
 
-KEYS = ("vram", "ram", "reserve", "size", "ignore", "include", "unused", "kernel", "cache_dir", "components")
+KEYS = ("vram", "ram", "reserve", "size", "ignore", "include", "unused", "kernel", "cache_dir", "components", "loras")
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,44 @@ def _patterns(value: object, option: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in items)
 
 
+def is_source(value: object) -> bool:
+    """A path or a Hub name, or a list of them."""
+    sources = value if isinstance(value, list | tuple) else [value]
+    return bool(sources) and all(isinstance(one, str | os.PathLike) and str(one).strip() for one in sources)
+
+
+@dataclass(frozen=True)
+class Lora:
+    """One entry of the `loras` option."""
+
+    path: str
+    scale: float = 1.0
+    component: str | None = None  # the DiT that it is for, where a pipeline has two
+
+
+def _loras(value: object) -> tuple[Lora, ...]:
+    return tuple(map(_lora, value if isinstance(value, list | tuple) else [value]))
+
+
+def _lora(value: object) -> Lora:
+    entry: dict[str, Any] = dict(value) if isinstance(value, Mapping) else {"path": value}
+    path, scale, component = entry.pop("path", None), entry.pop("scale", 1), entry.pop("component", None)
+    try:
+        number = math.nan if isinstance(scale, bool) else float(scale)
+    except (TypeError, ValueError):
+        number = math.nan
+    if entry or not is_source([path]) or not math.isfinite(number) or not isinstance(component, str | None):
+        raise OptionError(f'The LoRA {value!r} must be a source, or have the form {{"path": SOURCE, "scale": 0.8}}.')
+    return Lora(str(path).strip(), number, component)
+
+
 def _components(value: object) -> dict[str, tuple[str, ...]]:
     if not isinstance(value, Mapping):
         raise OptionError(f'components={value!r} must be a mapping, such as {{"transformer": "tune.gguf"}}.')
     components = {}
     for name, given in value.items():
         sources = given if isinstance(given, list | tuple) else [given]
-        if not sources or not all(isinstance(one, str | os.PathLike) and str(one).strip() for one in sources):
+        if not is_source(given):
             raise OptionError(f"The component {name!r} is {given!r}. Give a file, a folder, a Hub file, or a list.")
         components[str(name).strip()] = tuple(str(one).strip() for one in sources)
     return components
@@ -99,6 +131,7 @@ class Options:
     kernel: str | None = None
     cache_dir: Path | None = None
     components: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    loras: tuple[Lora, ...] = ()
 
     @classmethod
     def parse(cls, given: Any, quantization: object = None, gpu_memory_utilization: float | None = None) -> Options:
@@ -131,4 +164,5 @@ class Options:
             kernel=str(values["kernel"]).strip().lower() if "kernel" in values else None,
             cache_dir=Path(values["cache_dir"]).expanduser() if "cache_dir" in values else None,
             components=_components(values.get("components", {})),
+            loras=_loras(values.get("loras", [])),
         )

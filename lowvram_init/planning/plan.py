@@ -52,6 +52,7 @@ class GroupSize:
     best_mapped: bool = False
     format: str = ""
     quantized: bool = False
+    runs_beside: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,12 @@ class Plan:
 
     @property
     def step_bytes(self) -> int:
-        """What crosses the bus in each denoising step. Only one DiT runs in a step."""
+        """What crosses the bus in each denoising step. Of the main DiTs, only one runs in a step."""
         if self.mode is Mode.CPU_OFFLOAD or self.budget.card is None:
             return 0
-        return max(_by_component(i for i in self.places if i.role is Role.DIT and self.places[i] is not Place.CARD))
+        streamed = [item for item in self.places if item.role is Role.DIT and self.places[item] is not Place.CARD]
+        beside = sum(item.nbytes for item in streamed if item.runs_beside)
+        return beside + max(_by_component(item for item in streamed if not item.runs_beside))
 
     @property
     def fits_card(self) -> bool:

@@ -28,13 +28,25 @@ def select(model: Model, options: Options) -> Model:
             included, ignored = (_matching(p, component, weight) for p in (options.include, options.ignore))
             if included or weight.layer not in component.traits.sensitive:
                 matched |= included | ignored
-                if asked and not ignored and (format := asked.fitted(weight.like.shape[1])):
+                format = asked.fitted(weight.like.shape[-1]) if asked and not ignored else None
+                if format and (model.linears.is_linear(weight.layer) or not format.needs_whole_layer):
                     formats[weight] = format
     chosen = model.with_weights(lambda weight: dataclasses.replace(weight, format=formats.get(weight)))
     _refuse_changes_to_exports(chosen, options)
     _refuse_idle_options(chosen, options, matched)
     kept = [c.name for c in as_stored if options.quantization.format(c.name) and not is_exported(c)]
-    return chosen.with_notes(*(f"{name} is quantized already, and stays as it is stored." for name in kept))
+    notes = [f"{name} is quantized already, and stays as it is stored." for name in kept]
+    for component in chosen.components:
+        if options.quantization.format(component.name) and (part := _out_of_reach(chosen, component)) > 0.5:
+            notes.append(f"{component.name}: {part:.0%} of it is not linear layers in blocks, and cannot be quantized.")
+    return chosen.with_notes(*notes)
+
+
+def _out_of_reach(model: Model, component: Component) -> float:
+    if _is_final(component) or component.role not in (Role.DIT, Role.ENCODER) or not component.traits.quantizable:
+        return 0
+    whole = sum(weight.like.nbytes for weight in component.weights)
+    return 1 - sum(weight.like.nbytes for weight in _quantizable(model, component)) / max(1, whole)
 
 
 def is_exported(component: Component) -> bool:
@@ -51,7 +63,9 @@ def _quantizable(model: Model, component: Component) -> Iterator[Weight]:
         return
     known = blocks(component.module)
     for weight in model.linear_weights(component):
-        plain = weight.like.dim() == 2 and weight.like.is_floating_point() and weight.like.numel() > 0
+        # Stacked experts only where they are in memory: a file's rows are not the rows of their matrices.
+        is_matrix = weight.like.dim() == 2 or (weight.like.dim() == 3 and not weight.slices)
+        plain = is_matrix and weight.like.is_floating_point() and weight.like.numel() > 0
         if plain and weight.is_filled_by_rows and block_of(weight.path, known):
             yield weight
 
@@ -61,7 +75,7 @@ def left_out(model: Model, options: Options) -> Iterator[tuple[Weight, Format]]:
     for component in model.components:
         asked = None if _is_final(component) else options.quantization.format(component.name)
         for weight in _quantizable(model, component) if asked else ():
-            format = asked and asked.fitted(weight.like.shape[1])
+            format = asked and asked.fitted(weight.like.shape[-1])
             if format and not weight.format and not _matching(options.ignore, component, weight):
                 yield weight, format
 

@@ -201,9 +201,9 @@ BAD = {
         r"pickled weights \(pytorch_model\.bin\).*safetensors",
     ),
     "renamed pickle": (overwrite(pickle.dumps({"a": 1})), rf"{SHARD} is a pickle.*safetensors"),
-    "GGUF only": (leave_only("model-Q8_0.gguf", b"GGUF"), r"Q8_0\.gguf is a GGUF.*original"),
-    "renamed GGUF": (overwrite(b"GGUF\x03\x00\x00\x00" + bytes(40)), rf"{SHARD} is a GGUF.*original"),
-    "8-bit tensor": (add("x.weight", torch.float8_e4m3fn), rf"{SHARD} is already quantized.*original"),
+    "GGUF only": (leave_only("model-Q8_0.gguf", b"GGUF"), r"Q8_0\.gguf is a GGUF.*components option"),
+    "renamed GGUF": (overwrite(b"GGUF\x03\x00\x00\x00" + bytes(40)), rf"{SHARD} is a GGUF.*components option"),
+    "8-bit tensor": (add("x.weight", torch.int8), rf"{SHARD} is already quantized.*original"),
     "scale key": (add("x.weight_scale"), rf"{SHARD} is already quantized.*weight_scale.*original"),
     "surplus tensor": (
         add("model.layers.9.x"),
@@ -216,8 +216,8 @@ BAD = {
 }
 for method in ("modelopt", "compressed-tensors", "torchao", "bitsandbytes", "sdnq", "svdquant", "quanto"):
     BAD[method] = (declare(method), rf"config\.json has a quantization_config \({method}\).*original")
-for key in ("scaled_fp8", "x.scale_weight", "x.comfy_quant", "model.diffusion_model.x"):
-    BAD[f"ComfyUI {key}"] = (add(key), rf"{SHARD} is a ComfyUI checkpoint.*original")
+for key, message in {"x.scale_weight": "already quantized", "x.comfy_quant": "not hold a JSON object"}.items():
+    BAD[f"ComfyUI {key}"] = (add(key), rf"{SHARD}.*{message}")
 
 
 @pytest.mark.parametrize("kind", BAD)
@@ -231,11 +231,10 @@ def test_a_bad_checkpoint_is_refused_unread(kind, sharded, reads):
 
 
 def test_a_single_file_is_told_apart(lm):
+    with pytest.raises(CheckpointError, match=r"(?s)single file.*--component text_encoder="):
+        load(lm / WEIGHTS)
     with pytest.raises(CheckpointError, match=r"single file\. Give the folder"):
-        load(lm / WEIGHTS)
-    edit_tensors(lm / WEIGHTS, lambda tensors: tensors.update(scaled_fp8=torch.zeros(2)))
-    with pytest.raises(CheckpointError, match="ComfyUI"):
-        load(lm / WEIGHTS)
+        load(lm / "config.json")
 
 
 def test_all_missing_and_misshapen_tensors_come_in_one_message(lm, reads):
@@ -253,8 +252,8 @@ def test_all_missing_and_misshapen_tensors_come_in_one_message(lm, reads):
 
 def test_the_unused_option_admits_a_surplus_tensor(lm):
     expected = logits(stock_lm(lm))
-    edit_tensors(lm / WEIGHTS, lambda tensors: tensors.update({"mtp.weight": torch.ones(3)}))
-    assert torch.equal(logits(load(lm, device="cpu", unused=["mtp.*"])), expected)
+    edit_tensors(lm / WEIGHTS, lambda tensors: tensors.update({"model.layers.9.weight": torch.ones(3)}))
+    assert torch.equal(logits(load(lm, device="cpu", unused=["*layers.9.*"])), expected)
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("-inf")])

@@ -145,7 +145,7 @@ def test_a_folder_or_a_whole_pipeline_can_be_the_source(flux, tmp_path):
         ("transformer", "flux/text_encoder_2/model.safetensors", "is not a FluxTransformer2DModel"),
         ("text_encoder", "flux/text_encoder_2/model.safetensors", "is not a CLIPTextModel"),
         ("transformer", "flux/gone.gguf", "There is no file or folder"),
-        ("unet", f"flux/{DIT}", "has no component 'unet'.*text_encoder_2, transformer, vae"),
+        ("unet", f"flux/{DIT}", "has no component 'unet'.*text_encoder_2, tokenizer"),
     ],
 )
 def test_a_file_for_another_model_or_component_is_refused_unread(component, source, message, families, reads):

@@ -162,7 +162,7 @@ def test_lm_head_costs_nothing_until_its_logits_are_read(families, card, reads):
     encoder = load_pipeline(families["qwen-image"]).text_encoder
     stock = type(encoder).from_pretrained(families["qwen-image"] / "text_encoder").to(card)
     output = encoder(input_ids=TOKENS.to(card))
-    assert "lm_head.weight" not in {tensor.name for tensor, _, _ in reads} | set(encoder.state_dict())
+    assert "lm_head.weight" not in {tensor.name for tensor, _, _ in reads} | set(dict(encoder.named_parameters()))
     assert relative_error(output.logits[:, -1], stock(input_ids=TOKENS.to(card)).logits[:, -1]) == 0
     generated = [model.generate(TOKENS.to(card), max_new_tokens=3, do_sample=False) for model in (encoder, stock)]
     assert torch.equal(*generated)

@@ -61,7 +61,7 @@ def test_format_version_1_still_opens():
 
 def test_writing_to_a_mapped_weight_leaves_the_file_alone(exported):
     before = (exported / "lowvram.safetensors").read_bytes()
-    load(exported, device="cpu").get_parameter(K_PROJ).data.zero_()
+    load(exported, device="cpu").state_dict()[K_PROJ].zero_()
     assert (exported / "lowvram.safetensors").read_bytes() == before
 
 

@@ -60,7 +60,7 @@ def test_a_model_loads_is_planned_cached_and_exported(name, limit, tmp_path, cli
     lm = write_lm(tmp_path / "lm", hidden_size=128, intermediate_size=168)  # no rotation divides 168
     model = load(lm, quantization=name)
     expected, mlp = logits(model), model.model.layers[0].mlp
-    assert (mlp.up_proj.format.rotation, mlp.down_proj.format) == (64, INT8)
+    assert (mlp.up_proj.kernel.format.rotation, mlp.down_proj.kernel.format) == (64, INT8)
     assert 0 < relative_error(expected, logits(stock_lm(lm))) < limit
     assert relative_error(logits(load(lm, quantization=name, kernel="w8a8")), expected) < 0.05
     planned = json.loads(cli("plan", lm, "-q", name, "--json")[1])["device_bytes"]

@@ -5,19 +5,34 @@ from pathlib import Path
 from lowvram_init.cli.commands.target import Target
 from lowvram_init.errors import OptionError
 from lowvram_init.loading import cache, export
+from lowvram_init.model.model import Model
 from lowvram_init.planning.selection import is_exported
 from lowvram_init.system.sizes import mib
 
 
+def _refuse_what_it_would_lose(model: Model) -> None:
+    if model.added:
+        raise OptionError(
+            f"The base model has no {model.added[0]}, so its export cannot hold one. Export that by itself."
+        )
+    for tensor in (tensor for checkpoint in model.checkpoints.values() for tensor in checkpoint.values()):
+        if tensor.is_quantized and tensor.all_deltas():
+            raise OptionError(
+                f"{tensor.path} is quantized already, so a LoRA stays beside its weights, which an export cannot "
+                "hold. Leave --lora out, and give it when you load the export."
+            )
+
+
 def run(args: argparse.Namespace) -> tuple[str, int]:
     target, out = Target(args), Path(os.path.realpath(os.path.expanduser(args.out)))
-    if not (target.options.quantization or target.options.components):
+    if not (target.options.quantization or target.options.components or target.options.loras):
         raise OptionError("An export holds quantized weights. Add --quantization int8 or --quantization fp8.")
     export.refuse_inside_model(target.repository, out)
     export.refuse_foreign_folder(out)
     with target.prepared() as (_, loader, planned):
         if not cache.can_hold(planned.model) and all(map(is_exported, planned.model.components)):
             raise OptionError(f"{args.model} is an export already. Copy the folder, or export the original.")
+        _refuse_what_it_would_lose(planned.model)
         with export.locked(out):
             export.refuse_foreign_folder(out)
             size = export.write_export(planned.model, out, loader.runtime.device)

@@ -6,6 +6,8 @@ import argparse
 import contextlib
 import importlib.util
 import json
+import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,12 +41,20 @@ def _components(flags: list[str] | None) -> dict[str, str | list[str]] | None:
     return {name: sources if len(sources) > 1 else sources[0] for name, sources in found.items()} or None
 
 
+def _lora(flag: str) -> str | dict[str, Any]:
+    source, _, scale = flag.rpartition(":")
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)", scale) and source and not os.path.exists(flag):
+        return {"path": source, "scale": float(scale)}
+    return flag
+
+
 class Target:
     """A command's arguments, checked."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        given = vars(args) | {"components": _components(args.component)}
+        given: dict[str, Any] = dict(vars(args), components=_components(args.component))
+        given["loras"] = args.lora and [_lora(flag) for flag in args.lora]
         self.given = {key: given[key] for key in KEYS if given.get(key) is not None}
         self.quantization = entry.read_quantization(args.quantization)
         self.utilization = given.get("gpu_memory_utilization")
@@ -63,7 +73,8 @@ class Target:
             raise OptionError("--backend omni needs vLLM-Omni. Install lowvram-init with its [serve] extra.")
         if args.backend == "omni" and (self.subfolder or args.variant or args.device):
             raise OptionError("--subfolder, --variant and --device are for --backend diffusers.")
-        plain = self.is_pipeline and not args.variant and not args.device
+        added = [name for name in self.options.components if not (self.repository.folder / name).is_dir()]
+        plain = self.is_pipeline and not args.variant and not args.device and "controlnet" not in added
         omni = args.backend == "omni" or (args.backend is None and installed and plain)
         if self.offload and not omni:
             raise OptionError("The offload flags are vLLM-Omni's, and need --backend omni. Leave them out.")

@@ -14,7 +14,7 @@ from lowvram_init.cli.commands.target import Target
 from lowvram_init.cli.probes import images
 from lowvram_init.cli.probes.activations import LayerLosses, NonFiniteCounter
 from lowvram_init.errors import CheckpointError, OptionError
-from lowvram_init.integrations.huggingface import pipelines
+from lowvram_init.integrations.huggingface import pipelines, serving
 from lowvram_init.integrations.omni import in_process
 from lowvram_init.loading.loader import LoadResult
 from lowvram_init.loading.report import ignore_line
@@ -37,7 +37,7 @@ def _painter(target: Target) -> Iterator[tuple[Any, LoadResult, Paint]]:
         return
     with target.prepared() as (pipeline, loader, planned):
         loaded = loader.execute(planned)
-        pipelines.wrap_call(pipeline, loaded)
+        serving.wrap_call(pipeline, planned.model, loaded)
         yield pipeline, loaded, lambda size: pipelines.generate(pipeline, args.prompt, size, args.steps, args.seed)
 
 

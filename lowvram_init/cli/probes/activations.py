@@ -52,7 +52,7 @@ class LayerLosses:
 
     def _look(self, name: str, kernel: Kernel, layer: Any, args: tuple[Tensor, ...]) -> None:
         losses = self._losses.setdefault(name, [])
-        is_quantized = not layer.weight.is_floating_point() or hasattr(layer, "kernel")  # stored so, in both runs
+        is_quantized = not layer.weight.is_floating_point() or hasattr(layer, "quantized")  # stored so, in both runs
         if len(losses) >= _CALLS or is_quantized or not args or not args[0].numel() or not args[0].is_floating_point():
             return
         x, weight = _sample(args[0].reshape(-1, args[0].shape[-1])), _sample(layer.weight.detach())

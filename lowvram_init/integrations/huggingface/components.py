@@ -13,7 +13,9 @@ from lowvram_init.checkpoint.sources import Checkpoint, open_checkpoint
 from lowvram_init.checkpoint.stored import Rows, StoredTensor
 from lowvram_init.errors import CheckpointError, OptionError, UnsupportedError, first_line
 from lowvram_init.integrations.huggingface import converters, encoder_names
+from lowvram_init.integrations.huggingface.loras import LoraSet
 from lowvram_init.model.checkpoints import CheckpointSet
+from lowvram_init.planning.options import Lora
 
 Shapes = Mapping[str, tuple[int, ...]]
 # What an all-in-one file puts in front of each of its models.
@@ -41,9 +43,13 @@ class _Target(NamedTuple):
 
 
 def open_checkpoints(
-    repository: Repository, components: Mapping[str, Sequence[str]], plan_only: bool = False
+    repository: Repository,
+    components: Mapping[str, Sequence[str]],
+    loras: Sequence[Lora] = (),
+    plan_only: bool = False,
+    only: str | None = None,
 ) -> CheckpointSet:
-    """`components` has the sources of each subfolder that is replaced."""
+    """`components` has the sources of each subfolder that is replaced. `only` is that of a model loaded alone."""
     replaced = {}
     for subfolder, sources in components.items():
         target = _target(repository, subfolder)
@@ -54,11 +60,13 @@ def open_checkpoints(
                 raise OptionError(f"{source} and another source of {target.name} both hold {twice[0]!r}. Name one.")
             tensors |= found
         replaced[subfolder] = _adapted(tensors, target, " and ".join(sources))
-    return CheckpointSet(repository, plan_only, replaced)
+    return CheckpointSet(repository, plan_only, replaced, LoraSet(repository, loras, only) if loras else None)
 
 
 def refuse_unread(checkpoints: CheckpointSet) -> None:
     """The base model's own weights must never stand in, in silence, for those that the user named."""
+    if checkpoints.changes:
+        checkpoints.changes.refuse_unapplied(checkpoints.subfolders)
     for folder in checkpoints.replaced:
         if folder not in checkpoints.by_folder:
             raise UnsupportedError(

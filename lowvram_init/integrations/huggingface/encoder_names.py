@@ -46,15 +46,20 @@ _GGUF_NAMES = dict.fromkeys(("qwen2", "qwen3", "qwen2_5_vl", "qwen3_vl"), _QWEN)
 _DEEPSTACK = re.compile(r"(?<=^v\.deepstack\.)\d+")
 
 
+def without_wrappers(name: str) -> str:
+    """What stays of a name across transformers' versions and classes."""
+    return _WRAPPERS.sub("", name)
+
+
 def rename(checkpoint: Checkpoint, expected: Collection[str], model_type: str) -> Checkpoint:
     """Tensors that the model does not have keep their own names."""
-    known = {_WRAPPERS.sub("", name): name for name in expected}
+    known = {without_wrappers(name): name for name in expected}
     renamed: Checkpoint = {}
     for name, stored in _with_vision_parts_joined(checkpoint).items():
         layer, _, leaf = name.rpartition(".")
         rules = _GGUF_NAMES.get(model_type, ())
         spellings = [f"{found.expand(to)}.{leaf}" for rule, to in rules if (found := re.fullmatch(rule, layer))]
-        own = next((known[one] for one in (_WRAPPERS.sub("", name), *spellings) if one in known), name)
+        own = next((known[one] for one in (without_wrappers(name), *spellings) if one in known), name)
         own = name if own in renamed else own  # two files with one tensor: the audit names the second
         renamed[own] = stored.renamed(own)
     return renamed

@@ -109,9 +109,31 @@ def _transformers_model(
         for name, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern.replace("*", ".*"), name):
                 _cast(tensor, wide)
+    _compute_tables_again(model, model)
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(readable)
     return model
+
+
+def _compute_tables_again(module: nn.Module, owner: Any) -> None:
+    """As `from_pretrained` does, outside the model's dtype: sines of bfloat16 positions are far off."""
+    owner = module if is_transformers_class(type(module)) else owner
+    if module._non_persistent_buffers_set and not list(module.parameters(recurse=False)):
+        with torch.no_grad():
+            owner._init_weights(module)
+    for child in module.children():
+        _compute_tables_again(child, owner)
+
+
+def _is_another_tasks_head(model: Any, name: str) -> bool:
+    """A layer beside the blocks, which the class does not have."""
+    *path, _ = name.split(".")
+    for part in path:
+        if part.isdigit():
+            return False
+        if not isinstance(model := getattr(model, part, None), nn.Module):
+            return True
+    return False
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> None:
@@ -144,12 +166,11 @@ def _load_ordinarily(
     checkpoint: Checkpoint,
     variant: str | None,
 ) -> nn.Module:
-    if repository.folder / subfolder in context.checkpoints.replaced or any(
-        t.is_quantized for t in checkpoint.values()
-    ):
+    is_replaced = repository.folder / subfolder in context.checkpoints.replaced
+    if is_replaced or not all(tensor.is_plain for tensor in checkpoint.values()):
         raise UnsupportedError(
             f"transformers merges the tensors of {type(skeleton).__name__} as it loads them, so they must come "
-            "unquantized from the model's own folder."
+            "from the model's own folder, unquantized and with no LoRA."
         )
     del context.checkpoints.by_folder[repository.folder / subfolder]  # so that an export copies its files as they are
     for tensor in checkpoint.values():
@@ -194,16 +215,19 @@ def _route(context: BuildContext, model: Any, names: dict[str, StoredTensor], fo
     # A class that is only a part of the stored model, such as its base, is known to drop the rest.
     stored_classes = getattr(model.config, "architectures", None) or [type(model).__name__]
     parts = None if type(model).__name__ in stored_classes else {name.partition(".")[0] for name in state}
-    for name in sorted(names.keys() - state.keys()):
+    surplus = sorted(names.keys() - state.keys())
+    may_drop = is_transformers_class(type(model)) and not context.audit.blamed & {*state.values()}
+    heads = [name for name in surplus if may_drop and _is_another_tasks_head(model, name)]
+    if heads:
+        context.audit.notes.append(f"{folder.name}: left out {len(heads)} tensors of another task, such as {heads[0]}.")
+    for name in (name for name in surplus if name not in heads):
         elsewhere = parts is not None and name.partition(".")[0] not in parts
         if not elsewhere and not _matches(model._keys_to_ignore_on_load_unexpected, name):
             context.audit.surplus(names[name], folder.name)
     for tensor, stored in sources.items():
         if tensor.is_meta:
             context.skeleton.route(tensor, [WeightSlice.whole(stored)])
-        elif (
-            not context.checkpoints.plan_only
-        ):  # a buffer, which the caller may use at once, or a parameter that it does
+        elif not context.checkpoints.plan_only:  # a buffer or a parameter that the caller may use at once
             tensor.data = read_whole(stored, isinstance(tensor, nn.Parameter)).to(tensor.dtype)
 
 

@@ -1,31 +1,38 @@
-"""A diffusers pipeline."""
+"""Build a diffusers pipeline."""
 
-import functools
+import dataclasses
 import inspect
-import weakref
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.shards import variants
-from lowvram_init.errors import CheckpointError, first_line
+from lowvram_init.errors import CheckpointError, OptionError, first_line
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
+from lowvram_init.integrations.huggingface import serving
 from lowvram_init.integrations.huggingface.components import open_checkpoints, refuse_unread
 from lowvram_init.integrations.huggingface.models import build_deferred, parse_dtype
-from lowvram_init.integrations.huggingface.single import find_class, role_of
-from lowvram_init.integrations.requests import read_request
-from lowvram_init.loading.loader import LoadResult
+from lowvram_init.integrations.huggingface.single import find_class, named_class, role_of
 from lowvram_init.model.assembly import BuildContext, Built, assemble
-from lowvram_init.model.model import Model, Role
-from lowvram_init.offload.requests import rewinder
+from lowvram_init.model.model import Model
 from lowvram_init.planning.activations import Request
 from lowvram_init.planning.options import Options
 
 
-def component_classes(repository: Repository) -> tuple[Any, dict[str, Any]]:
-    """The pipeline's class, and the class of each component that has weights."""
+class _Part(NamedTuple):
+    """A component that is built from files."""
+
+    cls: Any
+    repository: Repository
+    subfolder: str
+
+
+def component_classes(repository: Repository, given: Mapping[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    """The pipeline's class, and the class of each component that has weights and is not `given`."""
     import diffusers
 
     path = repository.folder / "model_index.json"
@@ -34,7 +41,8 @@ def component_classes(repository: Repository) -> tuple[Any, dict[str, Any]]:
     index, classes = repository.read_json(path), {}
     pipeline = find_class("diffusers", index.get("_class_name"), path)
     for name, entry in index.items():
-        if name.startswith("_") or not (isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)):
+        is_component = isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
+        if name.startswith("_") or not is_component or name in (given or ()):
             continue
         library: str | None = entry[0]
         if library not in ("diffusers", "transformers"):
@@ -49,58 +57,102 @@ def component_classes(repository: Repository) -> tuple[Any, dict[str, Any]]:
     return pipeline, classes
 
 
-def _role(name: str, cls: type) -> Role:
-    expected = {Role.ENCODER: "encoder" in name or name == "mllm", Role.DIT: name.startswith(("transformer", "unet"))}
-    return role_of(cls) if expected.get(role_of(cls), True) else Role.OTHER
-
-
 def build(
-    repository: Repository, options: Options, dtype: object, variant: str | None, plan_only: bool = False
+    repository: Repository,
+    options: Options,
+    dtype: object,
+    variant: str | None,
+    plan_only: bool = False,
+    given: Mapping[str, Any] | None = None,
+    pipeline_class: Any = None,
 ) -> tuple[Any, Model]:
-    wanted = parse_dtype(dtype)
-    pipeline_class, classes = component_classes(repository)
-    checkpoints = open_checkpoints(repository, options.components, plan_only)
-    chosen = {name: variant if variant in variants(repository.names(name)) else None for name in classes}
+    """`given` has the components that are objects already, or None."""
+    given = given or {}
+    named, classes = component_classes(repository, given)
+    pipeline_class = _class_that_takes({*options.components, *given}, pipeline_class or named)
+    taken = inspect.signature(pipeline_class.__init__).parameters
+    parts = {name: _Part(cls, repository, name) for name, cls in classes.items() if name in taken}
+    added = {name: _added(name, sources) for name, sources in options.components.items() if name not in parts}
+    replaced = {name: sources for name, sources in options.components.items() if name in parts}
+    checkpoints = open_checkpoints(repository, replaced, options.loras, plan_only)
+    parts |= added
+    dtypes = _dtypes(dtype, [*parts, *given])
+    chosen = {
+        name: variant if variant in variants(p.repository.names(p.subfolder)) else None for name, p in parts.items()
+    }
     if variant is not None and not any(chosen.values()):
         raise CheckpointError(f"No component of {repository.folder} has the variant {variant!r}. Leave it out.")
     modules: dict[str, nn.Module] = {}
 
-    def parts(context: BuildContext) -> Built:
+    def construct(context: BuildContext) -> Built:
         with context.skeleton.building():
-            for name, cls in classes.items():
-                modules[name] = build_deferred(context, cls, repository, name, wanted, chosen[name])
-        return Built([(name, _role(name, classes[name]), module) for name, module in modules.items()])
+            for name, part in parts.items():
+                modules[name] = build_deferred(context, *part, dtypes[name], chosen[name])
+        ready = _modules_among(given)
+        return Built([(n, role_of(type(m)), m) for n, m in (modules | ready).items()], ready=frozenset(ready))
 
-    model = annotated(assemble(checkpoints, parts, (*options.unused, *RECOMPUTED)))
+    model = annotated(assemble(checkpoints, construct, (*options.unused, *RECOMPUTED)))
     refuse_unread(checkpoints)
     try:
-        pipeline = pipeline_class.from_pretrained(str(repository.readable_folder), local_files_only=True, **modules)
+        pipeline = pipeline_class.from_pretrained(
+            str(repository.readable_folder), local_files_only=True, **modules, **given
+        )
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise CheckpointError(
             f"The scheduler or a tokenizer of {repository.folder} cannot be loaded ({first_line(error)}). "
             "Download its files again."
         ) from error
-    return pipeline, model
+    return pipeline, dataclasses.replace(model, added=tuple(added))
 
 
-def wrap_call(pipeline: Any, loaded: LoadResult) -> Any:
-    """Make each call of the pipeline a request for which weights may be evicted."""
-    requests, usual, base = loaded.requests, loaded.plan.request, type(pipeline)
-    if requests is None or usual is None:
-        return pipeline
+def _class_that_takes(names: set[str], cls: Any) -> Any:
+    """With a ControlNet, the family's pipeline for those, as diffusers' auto pipelines choose it."""
+    import diffusers
 
-    @functools.wraps(base.__call__)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(base.__call__).bind(self, *args, **kwargs)
-        bound.apply_defaults()
-        rewind = rewinder(bound.arguments.get("generator") or torch.default_generator)
-        request = read_request(bound.arguments, usual)
-        return self._lowvram.requests.serve(request, lambda: base.__call__(self, *args, **kwargs), rewind)
+    taken = inspect.signature(cls.__init__).parameters
+    if "controlnet" in names and "controlnet" not in taken:
+        family, task = cls.__name__.removesuffix("Pipeline"), ""
+        for known in ("Img2Img", "Inpaint"):
+            family, task = (family.removesuffix(known), known) if family.endswith(known) else (family, task)
+        cls = getattr(diffusers, f"{family}ControlNet{task}Pipeline", cls)
+        taken = inspect.signature(cls.__init__).parameters
+    if unknown := sorted(names - taken.keys()):
+        raise OptionError(
+            f"{cls.__name__} has no component {unknown[0]!r}, and that is no option either. It has: "
+            f"{', '.join(sorted(taken.keys() - {'self'}))}. For another pipeline, give pipeline_class."
+        )
+    return cls
 
-    pipeline._lowvram = loaded  # on the instance: a class lives until the collector runs, and would keep the weights
-    pipeline.__class__ = type(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
-    weakref.finalize(pipeline, loaded.cap.lift).atexit = False
-    return pipeline
+
+def _added(name: str, sources: tuple[str, ...]) -> _Part:
+    """A component that the base model lacks brings its own config."""
+    location = locate(sources[0], name)
+    if len(sources) > 1 or "config.json" not in location.names:
+        raise OptionError(
+            f"The base model has no config for {name!r}, so give one folder or Hub id with a config.json."
+        )
+    cls = named_class(location.repository, location.folder / "config.json")
+    return _Part(cls, location.repository, location.subfolder)
+
+
+def _modules_among(given: Mapping[str, Any]) -> dict[str, nn.Module]:
+    found = {}
+    for name, value in given.items():
+        several = enumerate(value) if isinstance(value, list | tuple) else ()
+        for own, module in [(name, value), *((f"{name}_{index}", one) for index, one in several)]:
+            if isinstance(module, nn.Module):
+                if serving.is_placed(module):
+                    raise OptionError(f"{own} belongs to another loaded pipeline. Use from_pipe to share its models.")
+                found[own] = module
+    return found
+
+
+def _dtypes(dtype: object, names: list[str]) -> dict[str, torch.dtype | None]:
+    if not isinstance(dtype, Mapping):
+        return dict.fromkeys(names, parse_dtype(dtype))
+    if unknown := sorted(dtype.keys() - {*names, "default"}):
+        raise OptionError(f"dtype names {unknown[0]!r}, which is no component. Use default, or: {', '.join(names)}.")
+    return {name: parse_dtype(dtype.get(name, dtype.get("default", torch.bfloat16))) for name in names}
 
 
 def generate(pipeline: Any, prompt: str, size: Request, steps: int, seed: int) -> Any:

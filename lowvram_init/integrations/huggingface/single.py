@@ -8,7 +8,7 @@ from typing import Any
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError, OptionError
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
-from lowvram_init.integrations.huggingface.components import open_checkpoints
+from lowvram_init.integrations.huggingface.components import open_checkpoints, refuse_unread
 from lowvram_init.integrations.huggingface.models import build_deferred, is_transformers_class, parse_dtype
 from lowvram_init.model.assembly import BuildContext, Built, assemble
 from lowvram_init.model.checkpoints import CheckpointSet
@@ -32,7 +32,9 @@ def find_class(library: str, name: object, named_in: Path) -> Any:
 def role_of(cls: type) -> Role:
     if is_transformers_class(cls):
         return Role.ENCODER
-    return Role.VAE if any(sign in cls.__name__ for sign in ("Autoencoder", "VQ", "VAE")) else Role.DIT
+    if any(sign in cls.__name__ for sign in ("Autoencoder", "VQ", "VAE")):
+        return Role.VAE
+    return Role.DIT  # whatever else has blocks is taken to run in each step, as a ControlNet does
 
 
 def model_class(checkpoints: CheckpointSet, subfolder: str, variant: str | None) -> Any:
@@ -43,6 +45,10 @@ def model_class(checkpoints: CheckpointSet, subfolder: str, variant: str | None)
             f"{path.parent} is a whole pipeline. Use load_pipeline, or name a subfolder: {', '.join(parts)}."
         )
     checkpoints.open(repository, subfolder, variant)  # bad files are refused before the slow imports
+    return named_class(repository, path)
+
+
+def named_class(repository: Repository, path: Path) -> Any:
     config = repository.read_json(path)
     if "_class_name" in config:
         return find_class("diffusers", config["_class_name"], path)
@@ -65,9 +71,8 @@ def build(
     wanted, name = parse_dtype(dtype), Path(subfolder).name or "model"
     if others := options.components.keys() - {name}:
         raise OptionError(f"This is one model, named {name!r}, so it has no component {min(others)!r}. Use that name.")
-    checkpoints = open_checkpoints(
-        repository, {subfolder: options.components[name]} if options.components else {}, plan_only
-    )
+    replaced = {subfolder: options.components[name]} if options.components else {}
+    checkpoints = open_checkpoints(repository, replaced, options.loras, plan_only, subfolder)
     cls = model_class(checkpoints, subfolder, variant)
 
     def parts(context: BuildContext) -> Built:
@@ -76,4 +81,5 @@ def build(
         return Built([(name, role_of(cls), module)])
 
     model = assemble(checkpoints, parts, (*options.unused, *RECOMPUTED))
+    refuse_unread(checkpoints)
     return annotated(dataclasses.replace(model, is_pipeline=False))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from vllm_omni.diffusion.registry import DiffusionModelRegistry
+from vllm_omni.diffusion import registry
 
 from lowvram_init.system.log import logger
 
@@ -45,8 +45,7 @@ SWITCHES: dict[str, Callable[[Any], None]] = {
 def turn_off(config: Any) -> None:
     """Call it before the pipeline is built."""
     _no_decode_graph(config)  # also for a custom pipeline that borrows that model
-    pipeline_class = DiffusionModelRegistry._try_load_model_cls(config.model_class_name)
-    packages = {part for cls in getattr(pipeline_class, "__mro__", ()) for part in cls.__module__.split(".")}
-    for package in packages & SWITCHES.keys():
+    package = registry._DIFFUSION_MODELS.get(config.model_class_name, [""])[0]
+    if package in SWITCHES:
         logger.info("%s runs without CUDA graphs, since its weights can move.", config.model_class_name)
         SWITCHES[package](config)

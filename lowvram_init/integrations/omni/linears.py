@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm_omni.quantization.component_config import ComponentQuantizationConfig
 
 from lowvram_init.quant.kernels.base import Kernel
-from lowvram_init.quant.linear import TorchLinears
+from lowvram_init.quant.linear import QuantizedParameter, TorchLinears, with_branch
 
 
 class QuantizeLater(ComponentQuantizationConfig):
@@ -44,7 +43,7 @@ class KernelMethod(LinearMethodBase):
         raise TypeError("lowvram gives a layer its method after loading it")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.kernel.run(x, [getattr(layer, name) for name in self.names], bias)
+        return with_branch(self.kernel.run(x, [getattr(layer, name) for name in self.names], bias), x, layer)
 
 
 class VllmLinears(TorchLinears):
@@ -55,11 +54,11 @@ class VllmLinears(TorchLinears):
             return type(module.quant_method) in (UnquantizedLinearMethod, KernelMethod)
         return super().is_linear(module)
 
-    def use_kernel(self, layer: nn.Module, kernel: Kernel, names: tuple[str, ...], dtype: torch.dtype) -> None:
+    def use_kernel(self, layer: nn.Module, parameter: QuantizedParameter) -> None:
         if isinstance(layer, LinearBase):
-            layer.quant_method = KernelMethod(kernel, names)
+            layer.quant_method = KernelMethod(parameter.kernel, parameter.names)
         else:
-            super().use_kernel(layer, kernel, names, dtype)
+            super().use_kernel(layer, parameter)
 
 
 def sensitive_layers(dit: nn.Module) -> list[nn.Module]:

@@ -57,7 +57,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         """The pipeline's skeleton, its loader and its plan."""
         started, config = time.perf_counter(), self.od_config
         repository = self.repository or entry.open_repository(config)
-        checkpoints = open_checkpoints(repository, self.options.components, plan_only)
+        checkpoints = open_checkpoints(repository, self.options.components, self.options.loras, plan_only)
         if self.options.quantization or exported.MANIFEST in repository.names() or checkpoints.has_quantized:
             config.quantization_config = QuantizeLater()
         graphs.turn_off(config)
@@ -172,7 +172,6 @@ class _Loader:
         runner = self._runner
         pipeline, load, planned = runner.prepare(load_format or "default", custom_pipeline_name)
         runner.loaded = load.execute(planned)
-        weakref.finalize(runner, runner.loaded.cap.lift).atexit = False
         self.model = planned.model
         if planned.plan.mode.is_upstream_offload:
             self.homes = offload.prepare(runner.od_config, pipeline, planned.model, runner.loaded.plan)

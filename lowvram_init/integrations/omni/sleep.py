@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lowvram_init.errors import UnsupportedError
+from lowvram_init.offload.placeholders import Offloaded
 from lowvram_init.quant.formats.torchao import plain_tensors
 from lowvram_init.system import allocator
 
@@ -28,7 +29,7 @@ def attach(worker: Any) -> None:
             tables = [v for m in runner.pipeline.modules() for v in vars(m).values() if type(v) is Tensor]
             for whole in (*runner.pipeline.parameters(), *runner.pipeline.buffers(), *tables):
                 for tensor in plain_tensors(whole):
-                    if not tensor.is_cpu and tensor.numel():
+                    if not tensor.is_cpu and tensor.numel() and not isinstance(tensor, Offloaded):
                         tensor.data = tensor.data.cpu()
                         asleep.append(tensor)
         return int(stock.sleep(owner, level)) + before - allocator.allocated(runner.device)

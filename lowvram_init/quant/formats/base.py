@@ -106,7 +106,7 @@ class Format(abc.ABC):
         return ((self, rows),)
 
     def nbytes(self, weight: Tensor, device: torch.device) -> int:
-        return sum(spec.nbytes for spec in self.tensors(*weight.shape))
+        return sum(spec.nbytes for spec in self.tensors(math.prod(weight.shape[:-1]), weight.shape[-1]))
 
     def quantize(self, weight: Tensor) -> tuple[Tensor, ...]:
         return self.encode(weight.to(torch.float32, copy=True))

@@ -1,0 +1,145 @@
+"""What happens around a loaded model: each call of a pipeline is a request, and nothing misleading gets saved."""
+
+import contextlib
+import functools
+import inspect
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from lowvram_init.errors import UnsupportedError
+from lowvram_init.integrations.huggingface import peft_fusion
+from lowvram_init.integrations.requests import read_request
+from lowvram_init.loading.loader import LoadResult
+from lowvram_init.model.model import Model, Role
+from lowvram_init.offload.requests import rewinder
+from lowvram_init.planning.activations import Request
+from lowvram_init.quant.linear import QuantizedLayer
+
+_keeps_dtypes: ContextVar[bool] = ContextVar("lowvram_keeps_dtypes", default=False)
+
+
+class _Membership:
+    """On each component, so that any pipeline that is made of them finds its load. A copy is no member."""
+
+    def __init__(self, loaded: LoadResult | None = None) -> None:
+        self.loaded = loaded
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Membership, ()
+
+
+def _load_of(module: object) -> LoadResult | None:
+    return vars(module).get("_lowvram", _Membership()).loaded if isinstance(module, nn.Module) else None
+
+
+def is_placed(module: object) -> bool:
+    """Whether a pipeline already manages its memory."""
+    return (loaded := _load_of(module)) is not None and loaded.requests is not None
+
+
+def look_after(model: Model, loaded: LoadResult) -> None:
+    peft_fusion.install()
+    for component in model.components:
+        if _is_quantized(component.module):
+            vars(component.module)["save_pretrained"] = _refuse_saving
+        if component.role is not Role.VAE or not model.is_pipeline:  # a VAE that is kept must not keep the others
+            vars(component.module)["_lowvram"] = _Membership(loaded)
+
+
+def wrap_call(pipeline: Any, model: Model, loaded: LoadResult) -> Any:
+    look_after(model, loaded)
+    _adopt_pipelines_of_our_components()
+    _adopt(pipeline, loaded)
+    return pipeline
+
+
+def _is_quantized(module: object) -> bool:
+    return isinstance(module, nn.Module) and any(isinstance(layer, QuantizedLayer) for layer in module.modules())
+
+
+def _refuse_saving(*args: object, **kwargs: object) -> NoReturn:
+    raise UnsupportedError(
+        "save_pretrained would write quantized codes where other loaders expect weights. Use `lowvram export`, or load "
+        "the model with no quantization to save it."
+    )
+
+
+def _adopt(pipeline: Any, loaded: LoadResult) -> None:
+    pipeline._lowvram = loaded  # on the instance: a class lives until the collector runs, and would keep the weights
+    if not isinstance(pipeline, _Served):
+        pipeline.__class__ = _served_class(pipeline.__class__)
+
+
+class _Served:
+    """Marks the classes that `_served_class` makes."""
+
+
+@functools.cache
+def _served_class(base: Any) -> type:
+    @functools.wraps(base.__call__)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(base.__call__).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        loaded: LoadResult = self._lowvram
+        request = read_request(bound.arguments, loaded.plan.request or Request(1024, 1024))
+        if loaded.requests is None:
+            return base.__call__(self, *args, **kwargs)
+        with loaded.requests.lock:  # before the generator's state is taken: it may be shared too
+            rewind = rewinder(bound.arguments.get("generator") or torch.default_generator)
+            return loaded.requests.serve(request, lambda: base.__call__(self, *args, **kwargs), rewind)
+
+    @functools.wraps(base.to)
+    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _keeps_dtypes.get():
+            return self
+        if self._lowvram.requests is None:
+            return base.to(self, *args, **kwargs)
+        wanted = {key: value for key, value in kwargs.items() if key in ("device", "dtype") and value is not None}
+        main: Any = next(part for part in self.components.values() if is_placed(part))
+        probe = torch.empty(0, dtype=main.dtype, device=main.device)
+        moved = probe.to(*args, **wanted) if args or wanted else probe
+        if (moved.device, moved.dtype) != (probe.device, probe.dtype):
+            raise UnsupportedError(
+                f"This pipeline was planned for {probe.dtype} on {probe.device}, so it cannot be moved or cast. "
+                "Give load_pipeline the device and the dtype."
+            )
+        return self
+
+    @functools.wraps(base.save_pretrained)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(map(_is_quantized, self.components.values())):  # before any component is written
+            _refuse_saving()
+        return base.save_pretrained(self, *args, **kwargs)
+
+    members = {"__call__": call, "to": to, "save_pretrained": save_pretrained, "__module__": base.__module__}
+    return type(base.__name__, (base, _Served), members)
+
+
+@functools.cache
+def _adopt_pipelines_of_our_components() -> None:
+    """For `from_pipe`, and for `Pipeline(**pipe.components)`. Other pipelines are left as they are."""
+    from diffusers import DiffusionPipeline
+
+    stock_register, stock_from_pipe = DiffusionPipeline.register_modules, DiffusionPipeline.from_pipe.__func__
+
+    @functools.wraps(stock_register)
+    def register_modules(self: Any, **modules: Any) -> None:
+        stock_register(self, **modules)
+        loads = [_load_of(module) for module in modules.values() if is_placed(module)]
+        if loads and loads[0] and not isinstance(self, _Served):
+            _adopt(self, loads[0])
+
+    @functools.wraps(stock_from_pipe)
+    def from_pipe(cls: Any, pipeline: Any, **kwargs: Any) -> Any:
+        """With no dtype, diffusers casts the shared models to float32, which no plan has room for."""
+        is_ours = isinstance(pipeline, _Served) and pipeline._lowvram.requests is not None  # type: ignore[attr-defined]
+        with contextlib.ExitStack() as undo:
+            if is_ours and not (kwargs.get("dtype") or kwargs.get("torch_dtype")):
+                undo.callback(_keeps_dtypes.reset, _keeps_dtypes.set(True))
+            return stock_from_pipe(cls, pipeline, **kwargs)
+
+    DiffusionPipeline.register_modules = register_modules
+    DiffusionPipeline.from_pipe = classmethod(from_pipe)
