@@ -2,12 +2,28 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lowvram_init.errors import BudgetError, CheckpointError, LowVramError, OptionError, UnsupportedError
+from lowvram_init.errors import (
+    BudgetError,
+    CheckpointError,
+    LowVramError,
+    NonFiniteError,
+    OptionError,
+    UnsupportedError,
+)
 
 if TYPE_CHECKING:
     from lowvram_init.api import load, load_pipeline
 
-__all__ = ["BudgetError", "CheckpointError", "LowVramError", "OptionError", "UnsupportedError", "load", "load_pipeline"]
+__all__ = [
+    "BudgetError",
+    "CheckpointError",
+    "LowVramError",
+    "NonFiniteError",
+    "OptionError",
+    "UnsupportedError",
+    "load",
+    "load_pipeline",
+]
 
 
 def __getattr__(name: str) -> Any:

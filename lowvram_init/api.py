@@ -11,6 +11,7 @@ import torch
 
 from lowvram_init.integrations.huggingface import pipelines, serving, single
 from lowvram_init.integrations.single_files import open_model
+from lowvram_init.loading.cache import rebuilding_damaged_entries
 from lowvram_init.loading.loader import Loader
 from lowvram_init.loading.planner import RuntimeConfig
 from lowvram_init.planning.options import Options, is_source
@@ -52,11 +53,15 @@ def load(
     components = None if weights is None else {Path(subfolder or "").name or "model": weights}
     options = Options.parse(given | {"cache_dir": cache_dir, "components": components}, quantization)
     runtime = RuntimeConfig(devices.resolve(device), Mode.WHOLE)
-    with _hub_access(local_files_only):
+
+    def attempt() -> Any:
         built = single.build(open_model(model, revision), options, subfolder or "", dtype, variant)
         loader = Loader(built, options, runtime, started)
         serving.look_after(built, loader.execute(loader.plan()))
-    return built.components[0].module
+        return built.components[0].module
+
+    with _hub_access(local_files_only):
+        return rebuilding_damaged_entries(attempt)
 
 
 def load_pipeline(
@@ -78,6 +83,7 @@ def load_pipeline(
     unused: Sequence[str] | None = None,
     kernel: str | None = None,
     cache_dir: Source | None = None,
+    watch: bool = True,
     pipeline_class: type | None = None,
     torch_dtype: Dtype | Mapping[str, Dtype] | None = None,
     local_files_only: bool = False,
@@ -94,15 +100,19 @@ def load_pipeline(
     given: dict[str, Any] = {"vram": vram, "ram": ram, "reserve": reserve, "size": size, "loras": loras}
     given |= {"ignore": ignore, "include": include, "unused": unused, "kernel": kernel, "cache_dir": cache_dir}
     given["components"] = {**components, **sources} if isinstance(components, Mapping) else components or sources
-    options = Options.parse(given, quantization)
+    options = Options.parse(given | {"watch": watch}, quantization)
     runtime = RuntimeConfig(devices.resolve(device))
-    with _hub_access(local_files_only):
+
+    def attempt() -> Any:
         repository = open_model(model, revision)
         pipeline, built = pipelines.build(
             repository, options, torch_dtype or dtype, variant, False, objects, pipeline_class
         )
         loader = Loader(built, options, runtime, started)
         return serving.wrap_call(pipeline, built, loader.execute(loader.plan()))
+
+    with _hub_access(local_files_only):
+        return rebuilding_damaged_entries(attempt)
 
 
 def _hub_access(local_files_only: bool) -> contextlib.AbstractContextManager[None]:

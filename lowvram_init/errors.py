@@ -25,6 +25,10 @@ class UnsupportedError(LowVramError):
     """A feature or an upstream version that this loader cannot work with."""
 
 
+class NonFiniteError(LowVramError):
+    """A component gave NaN or infinity in a request."""
+
+
 def listed(problems: Sequence[str]) -> str:
     """One indented line per problem, cut off where the list stops being readable."""
     lines = [f"\n  - {problem}" for problem in problems[:_MOST_LISTED]]

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from lowvram_init.checkpoint.checksums import Checksums
 from lowvram_init.errors import CheckpointError
 
 DOWNLOAD_AGAIN = "Download the file again."
@@ -53,15 +54,24 @@ class WeightFile:
         # What its source knows of it:
         self.best_mapped = False  # its bytes are final, so weights that are off the card should stay in it
         self.trusted = False  # it was checked for NaN when it was written
+        self.checksums: Checksums | None = None
+        self.damage: Callable[[str], CheckpointError] = CheckpointError  # makes the error for a wrong checksum
+        self._read_remotely: list[tuple[int, int]] = []  # checked once the file is here
 
     @property
     def is_remote(self) -> bool:
         return self._identity is None
 
+    @property
+    def is_held(self) -> bool:
+        return self._held is not None
+
     def fetch(self) -> None:
         if self._identity is None and self._download:
             self._download()
             self._identity = _identity(self.path.stat())
+            for offset, count in self._read_remotely:
+                self.verify(offset, count)
 
     @property
     def fingerprint(self) -> list[object]:
@@ -75,12 +85,27 @@ class WeightFile:
         """A few bytes, such as a header's, for which the file is not downloaded."""
         count = max(0, min(count, self.size - offset))
         if count and self.is_remote and self._read_remote:
+            self._read_remotely.append((offset, count))
             return self._read_remote(offset, count)
         data = bytearray(count)
         self.read_into(memoryview(data), offset)
         return bytes(data)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        self._read_unchecked(buffer, offset)
+        if self.is_held:
+            self.check_unchanged()
+        self.verify(offset, len(buffer), buffer)
+
+    def verify(self, offset: int, count: int, data: memoryview | None = None) -> None:
+        """Hold these bytes against the file's checksums, if it has any. `data` has them, where they were just read."""
+        if self.checksums is None:
+            return
+        if (wrong := self.checksums.first_damaged(offset, count, self._read_unchecked, data)) is not None:
+            self.check_unchanged()
+            raise self.damage(f"{self.path} is damaged: its bytes from {wrong:,} on do not match their checksum.")
+
+    def _read_unchecked(self, buffer: memoryview, offset: int) -> None:
         done = 0
         try:
             while done < len(buffer):
@@ -94,8 +119,9 @@ class WeightFile:
 
     def map(self) -> mmap.mmap:
         """The file's own pages, which the system can reclaim. Writes never reach the file."""
+        self.hold()
+        self.check_unchanged()  # touching the pages of a file that was cut short kills the process
         if self._mapping is None:
-            self.hold()
             try:
                 descriptor = self._descriptor()
                 flags = mmap.MAP_PRIVATE | _MAP_NORESERVE  # or a file larger than the host would be refused

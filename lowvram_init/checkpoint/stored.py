@@ -196,7 +196,12 @@ class StoredTensor:
     def read(self) -> Tensor:
         return self.read_rows(0, as_rows(self.shape)[0]).view(self.shape)
 
-    def map(self) -> Tensor:
-        """A plain tensor, on its file's own pages."""
+    def verify(self) -> None:
+        self.file.verify(self.offset, self.nbytes)
+
+    def map(self, verified: bool = True) -> Tensor:
+        """A plain tensor, on its file's own pages. If it is not `verified` now, it must be before it is used."""
+        if verified:
+            self.verify()
         flat = torch.frombuffer(self.file.map(), dtype=self.dtype, count=self.numel, offset=self.offset)
         return flat.view(self.shape)

@@ -2,10 +2,14 @@
 
 import argparse
 import contextlib
+import errno
 import importlib
+import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from lowvram_init.errors import LowVramError
 
@@ -54,6 +58,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lowvram", description="Load diffusion pipelines on small GPUs.")
     commands = parser.add_subparsers(dest="command", required=True)
     sub = {name: commands.add_parser(name, help=about, description=about) for name, about in _ABOUT.items()}
+    for command in sub.values():
+        command.add_argument("--verbose", action="store_true", help="show other libraries' warnings too")
     for name in ("plan", "measure", "verify", "export"):
         _add_model_arguments(sub[name])
     for name in ("plan", "measure", "verify"):
@@ -87,14 +93,41 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+@contextlib.contextmanager
+def _only_our_warnings() -> Iterator[None]:
+    """Libraries set their own levels and handlers as they are imported, so their records are lowered instead."""
+    stock = logging.getLogRecordFactory()
+
+    def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = stock(*args, **kwargs)
+        if (record.levelno or 0) < logging.ERROR and not str(record.name).startswith("lowvram_init"):
+            record.levelno = logging.NOTSET - 1
+        return record
+
+    logging.setLogRecordFactory(make_record)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.setLogRecordFactory(stock)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    if not args.verbose:
+        for name in ("VLLM_LOGGING_LEVEL", "TORCH_CPP_LOG_LEVEL"):
+            os.environ.setdefault(name, "ERROR")
     try:
-        with _stdout_to_stderr():
+        with _stdout_to_stderr(), contextlib.nullcontext() if args.verbose else _only_our_warnings():
             output, status = importlib.import_module(f"lowvram_init.cli.commands.{args.command}").run(args)
     except LowVramError as error:
         print(f"lowvram: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        if error.errno not in (errno.ELOOP, errno.ENAMETOOLONG):
+            raise
+        print(f"lowvram: {error.filename} cannot be used ({error.strerror}). Choose another path.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

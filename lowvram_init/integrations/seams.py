@@ -6,7 +6,7 @@ import inspect
 from importlib import metadata
 from pathlib import Path
 
-from lowvram_init.errors import UnsupportedError, listed
+from lowvram_init.errors import UnsupportedError, first_line, listed
 
 TESTED = {"vllm": "0.32.0", "vllm-omni": "0.32.0rc1"}
 _DIFFUSION = "vllm_omni.diffusion"
@@ -25,6 +25,8 @@ SEAMS: list[tuple[str, str, tuple[str, ...]]] = [
     (_RUNNER, "DiffusionModelRunner.load_model", ("memory_pool_context_fn", "load_format", "initialize_lora")),
     (_RUNNER, "DiffusionModelRunner._execute_request_list", ("reqs",)),
     (_RUNNER, "DiffusionModelRunner.execute_stepwise", ("scheduler_output",)),
+    (_RUNNER, "DiffusionModelRunner.clear_prompt_embed_cache", ()),
+    (f"{_DIFFUSION}.request", "OmniDiffusionRequest.is_dummy_run", ()),
     (_LOADER, "DiffusersPipelineLoader._init_from_load_format", ("load_format", "target_device")),
     (_LOADER, "DiffusersPipelineLoader._maybe_fuse_distilled_lora", ("model",)),
     (_LOADER, "DiffusersPipelineLoader._apply_skip_softmax_calibration", ("model",)),
@@ -47,6 +49,7 @@ MENTIONS: dict[str, tuple[str, ...]] = {
     "vllm_omni/diffusion/offloader/config.py": ("_resolved_diffusion_offload",),
     "vllm_omni/diffusion/offloader/offload_plan.py": ("_offload_plan",),
     "vllm_omni/diffusion/models/qwen_image_21/autoencoder_kl_qwenimage21.py": ("_tiled_decode_adaptive",),
+    "vllm_omni/diffusion/models/qwen_image_21/pipeline_qwen_image_21.py": ("_prompt_embedding_cache",),
     "vllm_omni/inputs/data.py": ("generator",),
     "vllm/model_executor/layers/linear.py": ("quant_method", "weight_loader"),
     "diffusers/models/modeling_utils.py": ("from_pretrained", "_fix_state_dict_keys_on_load", "_keep_in_fp32_modules"),
@@ -79,6 +82,10 @@ def _moved_attributes() -> list[str]:
     for module, path, parameters in SEAMS:
         try:
             found = importlib.import_module(module)
+        except Exception as error:  # a broken install raises anything
+            problems.append(f"{module} cannot be imported ({first_line(error)})")
+            continue
+        try:
             for name in path.split("."):
                 found = getattr(found, name)
         except (ImportError, AttributeError):
@@ -99,6 +106,15 @@ def _lost_mentions() -> list[str]:
         text = path.read_text(encoding="utf-8") if path.exists() else ""
         problems += [f"{file} no longer has {name}" for name in names if name not in text]
     return problems
+
+
+def lacks_pipeline(name: str) -> bool:
+    """Whether the installed vLLM-Omni has no pipeline of this name. By its text, since importing it takes long."""
+    package = importlib.util.find_spec("vllm_omni")
+    if package is None or package.origin is None:
+        return False
+    files = [Path(package.origin).parent / "diffusion" / file for file in ("registry.py", "data.py")]
+    return all(file.exists() and f'"{name}"' not in file.read_text(encoding="utf-8") for file in files)
 
 
 def refusal(problems: list[str]) -> UnsupportedError:

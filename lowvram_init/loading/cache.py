@@ -1,11 +1,14 @@
 """`cache_dir`: export on the first start, and read the export on later ones."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -18,6 +21,26 @@ from lowvram_init.model.model import Model, Weight, WeightSlice
 from lowvram_init.system.log import logger
 
 Twins = Mapping[Path, Mapping[str, StoredTensor]]  # the entry's tensors, by the model's folder and their name
+
+
+T = TypeVar("T")
+
+
+class _DamagedEntryError(CheckpointError):
+    pass
+
+
+def _discard(entry: Path, cause: str) -> CheckpointError:
+    with contextlib.suppress(OSError):
+        (entry / exported.MANIFEST).unlink()
+    return _DamagedEntryError(f"{cause} It is a cache entry: load the model again, and it is rebuilt.")
+
+
+def rebuilding_damaged_entries(load: Callable[[], T]) -> T:
+    """Damage shows only as the weights are read, and a model that is half filled must be built anew."""
+    with contextlib.suppress(_DamagedEntryError):
+        return load()
+    return load()
 
 
 def can_hold(model: Model) -> bool:
@@ -80,6 +103,8 @@ def _open(model: Model, entry: Path, source_key: str) -> Twins | None:
         for folder, formats in export.formats_of(model).items():
             cached = exported.Export().open(Location(repository, str(folder.relative_to(model.repository.folder))))
             twins[folder] = {name: cached[name] for name in model.checkpoints[folder]}
+            for tensor in cached.values():
+                tensor.file.damage = functools.partial(_discard, entry)
             if any(cached[name].format != format for name, format in formats.items()):
                 return None
     except (CheckpointError, OSError, KeyError, TypeError):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from lowvram_init.checkpoint.checksums import checksums_of
 from lowvram_init.checkpoint.files import WeightFile, close_idle_files, memory_of
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import exported
@@ -91,21 +92,37 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def refuse_inside_model(repository: Repository, out: Path) -> None:
-    source = repository.folder.resolve()
-    if out.resolve().is_relative_to(source) or source.is_relative_to(out.resolve()):
+    source, target = repository.folder.resolve(), Path(os.path.realpath(out))
+    if target.is_relative_to(source) or source.is_relative_to(target):
         raise OptionError(f"{out} overlaps the model's own folder, {source}. Choose a folder outside it.")
 
 
 def refuse_foreign_folder(out: Path) -> None:
-    """Only an empty folder, or an export with nothing added to it, may be replaced."""
-    if not out.exists():
+    """Only an empty folder, or an export with nothing added or edited, may be replaced."""
+    try:
+        out.stat()
+    except FileNotFoundError:
         return
-    ours: set[str] = set()
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        ours = {exported.MANIFEST, *json.loads((out / exported.MANIFEST).read_bytes())["files"]}
-    found = [p.relative_to(out).as_posix() for p in out.rglob("*") if not p.is_dir()] if out.is_dir() else [out.name]
-    if others := sorted(set(found) - ours):
-        raise OptionError(f"{out} holds {others[0]!r}, which no export wrote. Choose a new folder, or move that away.")
+    except OSError as error:
+        raise OptionError(f"Cannot write {out} ({error.strerror}). Choose another folder.") from error
+    ours: dict[str, Any] = {}
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        ours = {exported.MANIFEST: None, **json.loads((out / exported.MANIFEST).read_bytes())["files"]}
+    found = [path for path in out.rglob("*") if path.is_symlink() or not path.is_dir()] if out.is_dir() else [out]
+    for path in sorted(found):
+        name = path.relative_to(out).as_posix() if path != out else out.name
+        if name not in ours or path.is_symlink():
+            raise OptionError(f"{out} holds {name!r}, which no export wrote. Choose a new folder, or move that away.")
+        if path.name not in (exported.MANIFEST, exported.WEIGHTS) and _was_edited(path, ours[name]):
+            raise OptionError(f"{path} was edited after the export. Choose a new folder, or move that away.")
+
+
+def _was_edited(path: Path, facts: object) -> bool:
+    if not isinstance(facts, dict):
+        return True
+    if "xxh3" in facts:
+        return checksums_of(path) != facts["xxh3"]
+    return (path.stat().st_size, path.stat().st_mtime_ns) != (facts.get("bytes"), facts.get("mtime_ns"))
 
 
 def write_export(model: Model, out: Path, device: torch.device, extra: Mapping[str, Any] | None = None) -> int:
@@ -136,6 +153,8 @@ def write_export(model: Model, out: Path, device: torch.device, extra: Mapping[s
             for folder, layout in layouts.items():
                 path = staging / folder.relative_to(repository.folder) / exported.WEIGHTS
                 _write_weights(path, layout, _jobs(model, folder, formats[folder]), chunks)
+        for file in {file for tensor in sources for file in tensor.files()}:
+            file.check_unchanged()
         _write_manifest(model, staging, formats, extra or {})
         if out.exists():
             out.rename(replaced)
@@ -193,6 +212,7 @@ def _write_manifest(
         files[path.relative_to(staging).as_posix()] = {
             "bytes": path.stat().st_size,
             "mtime_ns": path.stat().st_mtime_ns,
+            "xxh3": checksums_of(path),
         }
     manifest = {
         "format_version": exported.VERSION,

@@ -35,8 +35,13 @@ class WeightPlacement(NamedTuple):
         weight = self.weight
         if weight.format and not weight.is_stored_quantized:
             return sum(part.read_bytes for part in weight.slices) or weight.like.nbytes
-        pairs = zip(holders(weight), self.ranges, strict=True)
-        return sum(p.read_bytes for own, found in pairs if not (found and found.file.trusted) for p in own.slices)
+        pairs = enumerate(zip(holders(weight), self.ranges, strict=True))
+        return sum(part.read_bytes for index, (own, found) in pairs if _is_read(index, found) for part in own.slices)
+
+
+def _is_read(index: int, mapped: StoredTensor | None) -> bool:
+    """Of a mapped export, only the scales are, and only where it has no checksums."""
+    return mapped is None or not mapped.file.trusted or (index > 0 and mapped.file.checksums is None)
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, zeroed: bool) -> Tensor:
@@ -74,9 +79,9 @@ def _prepare(placement: WeightPlacement) -> tuple[list[Tensor], list[SliceJob]]:
     if not weight.slices and not weight.tensor.is_meta:
         return [weight.tensor.detach().to(device)], []
     tensors, jobs = [], []
-    for own, found in zip(holders(weight), placement.ranges, strict=True):
-        tensors.append(found.map() if found else _empty(own.shape, own.dtype, device, weight.padded))
-        if not (found and found.file.trusted):
+    for index, (own, found) in enumerate(zip(holders(weight), placement.ranges, strict=True)):
+        tensors.append(found.map(verified=False) if found else _empty(own.shape, own.dtype, device, weight.padded))
+        if _is_read(index, found):
             targets = [] if found else [tensors[-1].view(as_rows(own.shape))]
             jobs += [SliceJob(part, targets, None, weight.name, own.is_finite) for part in own.slices]
     return tensors, jobs

@@ -20,6 +20,7 @@ from lowvram_init.loading.kernels import choose_kernels, install_kernels
 from lowvram_init.loading.layout import file_ranges, final_tensors
 from lowvram_init.loading.planner import LoadPlan, RuntimeConfig, place, plan_load
 from lowvram_init.loading.report import Report, report_components, worst_losses
+from lowvram_init.loading.watch import Watch
 from lowvram_init.model.lazy_head import install_heads
 from lowvram_init.model.model import Model, Weight
 from lowvram_init.offload import tenants
@@ -48,6 +49,7 @@ class LoadResult:
     requests: RequestMemoryManager | None  # None where there is no card, or no pipeline
     cap: allocator.Cap
     tenant: tenants.Tenant
+    watch: Watch
 
 
 class Loader:
@@ -78,12 +80,13 @@ class Loader:
             install_heads(model, self._device)
             with phase("place"):
                 tenant, requests = self._start_offloading(planned, placements, cap, held)
+            watch = self._watch(model, placements, streams=requests is not None)
         peaks = allocator.peak(self._device), max(host_peak, host_memory.resident()[0])
         report = Report(
             components, *peaks, time.perf_counter() - self._started, worst_losses(model, errors), model.notes
         )
         logger.info("%s", report)
-        return LoadResult(planned.plan, report, requests, cap, tenant)
+        return LoadResult(planned.plan, report, requests, cap, tenant, watch)
 
     def _prepare_card(self, planned: LoadPlan, cap: allocator.Cap) -> int:
         """Evict idle models as far as this one needs. Gives what the process holds besides, and cannot evict."""
@@ -149,6 +152,17 @@ class Loader:
         requests = RequestMemoryManager(tenant, planned.estimator, planned.savers, cap, plan.budget, held)
         requests.finish()
         return tenant, requests
+
+    def _watch(self, model: Model, placements: Placements, streams: bool) -> Watch:
+        files = _files_of(model)
+        for file in files:
+            file.check_unchanged()
+        is_read_by_us = streams and not self.runtime.mode.is_upstream_offload
+        mapped = [] if is_read_by_us else [found for own in placements.values() for found in own.ranges if found]
+        watch = Watch(model, [file for file in files if file.is_held], mapped, self.options.watch)
+        if not model.is_pipeline:  # it has no requests, and its weights may be used at once
+            watch.check_files()
+        return watch
 
     @contextlib.contextmanager
     def _undone_on_failure(self, model: Model, cap: allocator.Cap) -> Iterator[None]:

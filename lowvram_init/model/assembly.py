@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from lowvram_init.checkpoint import configs
 from lowvram_init.errors import CheckpointError, LowVramError, UnsupportedError, first_line
 from lowvram_init.model.audit import Audit
 from lowvram_init.model.checkpoints import CheckpointSet
@@ -61,6 +62,7 @@ Builder = Callable[[BuildContext], Built]
 
 
 def assemble(checkpoints: CheckpointSet, build: Builder, unused: Sequence[str] = ()) -> Model:
+    configs.refuse_endless(checkpoints.repository)
     with phase("build"), torch.inference_mode(False):
         try:
             model = _build_deferred(checkpoints, build, unused)
@@ -107,9 +109,11 @@ def _construct(context: BuildContext, build: Builder, is_deferred: bool) -> Buil
         if is_deferred and needs_real_tensors(error):
             raise _CannotDeferError from None
         context.audit.close()
+        repository = context.checkpoints.repository
+        cure = "Check that the folder is complete, and that the installed libraries know this model."
         raise CheckpointError(
-            f"{context.checkpoints.repository.name} cannot be built from its config files ({first_line(error)}). "
-            "Check that the folder is complete, and that the installed libraries know this model."
+            f"{repository.name} cannot be built from its config files ({first_line(error)}). "
+            f"{configs.wrong_type(repository) or cure}"
         ) from error
 
 

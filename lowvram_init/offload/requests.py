@@ -234,12 +234,17 @@ class RequestMemoryManager:
         return totals
 
     def _too_large(self, request: Request, most: int) -> BudgetError:
-        estimate = max(self._estimator.activation_bytes(request, self._ladder(request)[-1]), most)
-        limit = self._limit + self._budget.spare
+        estimate = self._estimator.activation_bytes(request, self._ladder(request)[-1])
+        limit, utmost = self._limit + self._budget.spare, self._ceilings().utmost
+        cure = "Ask for a smaller size, fewer images or fewer reference images."
+        if limit - utmost >= MIB and estimate <= most + limit - utmost:
+            cure = f"Another program has taken {mib(limit - utmost)} of the card since the load. Close it."
+        elif estimate <= most:
+            cure = f"That size should fit, so a long prompt is the likely cause: shorten it. Otherwise: {cure}"
         return BudgetError(
             f"A request for {request} does not fit: it needs more than the {mib(most)} that are left of the card's "
-            f"{mib(limit)} with every weight moved off that can be (an estimated {mib(estimate)} or more). "
-            "Ask for a smaller size, fewer images or fewer reference images."
+            f"{mib(limit)} with every weight moved off that can be (an estimated {mib(max(estimate, most))} or more). "
+            f"{cure}"
         )
 
 

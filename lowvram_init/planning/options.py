@@ -16,7 +16,10 @@ from lowvram_init.quant.formats import FORMATS, Format
 from lowvram_init.quant.formats.torchao import Torchao, is_torchao_config
 from lowvram_init.system.sizes import parse_size
 
-KEYS = ("vram", "ram", "reserve", "size", "ignore", "include", "unused", "kernel", "cache_dir", "components", "loras")
+KEYS = (
+    "vram", "ram", "reserve", "size", "ignore", "include", "unused", "kernel", "cache_dir", "components", "loras",
+    "watch",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ class Options:
     cache_dir: Path | None = None
     components: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     loras: tuple[Lora, ...] = ()
+    watch: bool = True
 
     @classmethod
     def parse(cls, given: Any, quantization: object = None, gpu_memory_utilization: float | None = None) -> Options:
@@ -150,6 +154,8 @@ class Options:
         for key in ("kernel", "cache_dir"):
             if key in values and not (isinstance(values[key], str | os.PathLike) and str(values[key]).strip()):
                 raise OptionError(f"{key}={values[key]!r} must be a non-empty string.")
+        if not isinstance(values.get("watch", True), bool):
+            raise OptionError(f"watch={values['watch']!r} must be true or false, with no quotes.")
         parsed = Quantization.parse(quantization)
         return cls(
             quantization=parsed,
@@ -165,4 +171,5 @@ class Options:
             cache_dir=Path(values["cache_dir"]).expanduser() if "cache_dir" in values else None,
             components=_components(values.get("components", {})),
             loras=_loras(values.get("loras", [])),
+            watch=values.get("watch", True),
         )

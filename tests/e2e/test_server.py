@@ -1,6 +1,7 @@
 """The real `vllm serve`, over HTTP. Each start takes most of a minute, so these are few."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -74,6 +75,34 @@ def test_another_program_takes_a_fifth_of_the_card_between_requests(small, tmp_p
         running.run_other_program(0)
         assert image_of(running.send("256x256")) == expected
         assert running.card().allocated == alone.allocated
+
+
+def test_nan_and_a_changed_file_are_errors_that_the_server_outlives(tiny, tmp_path, cli):
+    assert cli("export", tiny, tmp_path / "out", "-q", "int8")[0] == 0
+    places = {
+        "text_encoder": "Qwen3VLModel",
+        "transformer": "QwenImage21Transformer2DModel",
+        "vae": "QwenImage21Decoder3d",
+    }
+    with engine(tiny, quantization="int8") as one:
+        expected = one.paint(64).tobytes()
+    with Server(tmp_path / "out", OURS, 4000, tmp_path, env={"SOFTCARD_POISON": "1"}) as running:
+        assert running.wait_until_ready(), running.first_error()
+
+        def fails_with(cause):
+            logged, response = len(running.log), running.send("64x64")
+            return response.status_code == 500 and cause in response.text and cause in running.log[logged:]
+
+        for component, module_class in places.items():
+            running.poison_next(module_class)
+            assert fails_with(f"{component} gave NaN or infinity")
+            assert image_of(running.send("64x64")).tobytes() == expected
+        path = tmp_path / "out/transformer/lowvram.safetensors"
+        path.write_bytes(bytes(path.stat().st_size))
+        assert fails_with(f"{path} was overwritten or cut off")
+        os.truncate(path, 8192)
+        assert fails_with(f"{path} was overwritten or cut off")
+        assert running.client.get("/health").is_success
 
 
 def test_tensor_parallel_ranks_hold_their_slices_and_give_one_cards_image(small, tmp_path):

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 from lowvram_init import BudgetError, CheckpointError, OptionError, load, load_pipeline
 
-VERSION_1 = Path(__file__).parents[1] / "data/export-v1"
+DATA = Path(__file__).parents[1] / "data"
 
 
 @pytest.fixture
@@ -49,13 +49,16 @@ def test_an_export_holds_what_quantizing_on_load_makes(quantization, lm, tmp_pat
         assert all(torch.equal(state[name].cpu(), expected[name]) for name in expected)
 
 
-def test_format_version_1_still_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_version_still_opens(version):
     """These files were written once and are never written again."""
-    model = load(VERSION_1, device="cpu")
-    stored, state = load_file(VERSION_1 / "lowvram.safetensors"), model.state_dict()
+    folder = DATA / f"export-v{version}"
+    model = load(folder, device="cpu")
+    stored, state = load_file(folder / "lowvram.safetensors"), model.state_dict()
+    assert json.loads((folder / "lowvram.json").read_text())["format_version"] == version
     assert {name.removesuffix("_int8_codes") for name in stored} == set(state)
     assert all(torch.equal(state[name.removesuffix("_int8_codes")], tensor) for name, tensor in stored.items())
-    expected = torch.tensor(json.loads(VERSION_1.with_suffix(".logits.json").read_text()))
+    expected = torch.tensor(json.loads(folder.with_suffix(".logits.json").read_text()))
     torch.testing.assert_close(logits(model)[0, -1], expected, rtol=1e-4, atol=1e-5)
 
 
@@ -91,7 +94,7 @@ def test_options_that_contradict_an_export_are_refused(exported, tmp_path, cli):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda out: edit_json(out / "lowvram.json", format_version=2), "format version 2. Upgrade"),
+        (lambda out: edit_json(out / "lowvram.json", format_version=3), "format version 3. Upgrade"),
         (lambda out: (out / "lowvram.json").unlink(), "unfinished export"),
         (lambda out: os.truncate(out / "lowvram.safetensors", 20000), "cut off"),
         (

@@ -118,6 +118,10 @@ class Server:
         """With one of `softcard.shortages.FORMS`."""
         Path(self._gauges.name, "shortage").write_text(form)
 
+    def poison_next(self, module_class):
+        """Its next output is NaN. The server needs SOFTCARD_POISON in its environment."""
+        Path(self._gauges.name, f"poison-{module_class}").touch()
+
     def host_mib(self):
         """Anonymous memory of the server and its children. Pinned memory counts; the software card does not."""
         family = [self._process, *self._process.children(recursive=True)]
@@ -135,10 +139,10 @@ class Server:
         while not self._stop.wait(0.1):
             self._sample()
 
-    def send(self, request, steps=2):
+    def send(self, request, steps=2, prompt="a red fox in snow"):
         """`request` is WIDTHxHEIGHT, or WIDTHxHEIGHT:N for an edit with N reference images."""
         size, _, references = request.partition(":")
-        fields = {"prompt": "a red fox in snow", "size": size, "num_inference_steps": steps, "seed": 2301}
+        fields = {"prompt": prompt, "size": size, "num_inference_steps": steps, "seed": 2301}
         if not references:
             return self.client.post("/v1/images/generations", json=fields)
         picture = io.BytesIO()

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lowvram_init.checkpoint.checksums import Checksums
+from lowvram_init.checkpoint.files import WeightFile
 from lowvram_init.checkpoint.header import DTYPES, parse_header
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources.base import Checkpoint, Location, Source, register
@@ -15,7 +17,7 @@ from lowvram_init.errors import CheckpointError, first_line
 from lowvram_init.quant.formats import FP8, INT8, Format
 from lowvram_init.quant.formats.base import described
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "lowvram.json"
 # Not the usual file and tensor names: other loaders must fail here, not take codes for weights.
 WEIGHTS = "lowvram.safetensors"
@@ -23,6 +25,8 @@ STAGING = ".lowvram-partial"  # ends the name of the folder in which an export i
 _LAYERS = "lowvram_layers"
 _BY_NAME = (INT8, FP8)  # known from their tensors' names; the header describes the others
 _EXPORT_AGAIN = "Run `lowvram export` again."
+_COPY_AGAIN = "Copy or download the export again, or run `lowvram export` again."
+_NEVER_LOADED = {"", ".md", ".pdf", ".png", ".jpg", ".jpeg", ".webp", ".gif", ".mp4"}
 _PAGE = 4096
 
 
@@ -57,7 +61,8 @@ class Export(Source):
             raise CheckpointError(
                 f"{folder} is part of an unfinished export, or its {MANIFEST} is gone. {_EXPORT_AGAIN}"
             )
-        read_manifest(repository, root)
+        manifest = read_manifest(repository, root)
+        _refuse_missing_files(repository, root, manifest)
         file = repository.open_file(folder / WEIGHTS)
         file.best_mapped = file.trusted = True
         header = parse_header(file)
@@ -74,7 +79,34 @@ class Export(Source):
                 f"{file.path} describes a format that is damaged or unknown ({first_line(error)}). "
                 "Upgrade lowvram-init, or export again."
             ) from error
+        _hold_against(manifest, root, file, header.metadata)
+        if not file.is_remote:
+            file.verify(0, min((tensor.offset for tensor in header.tensors.values()), default=file.size))
         return tensors
+
+
+def _refuse_missing_files(repository: Repository, root: Path, manifest: Mapping[str, Any]) -> None:
+    """A component that is wholly gone, or lacks its weights, is reported by whoever needs it."""
+    for name in manifest["files"]:
+        path = root / name
+        is_needed = path.suffix not in _NEVER_LOADED and path.name != WEIGHTS and path.parent.is_dir()
+        if is_needed and not path.exists() and not (repository.hub and name in repository.hub.sizes):
+            raise CheckpointError(f"{path} is missing, and {MANIFEST} lists it. {_COPY_AGAIN}")
+
+
+def _hold_against(manifest: Mapping[str, Any], root: Path, file: WeightFile, metadata: Mapping[str, Any]) -> None:
+    facts, version = manifest["files"].get(file.path.relative_to(root).as_posix()), manifest["format_version"]
+    is_listed = isinstance(facts, dict) and facts.get("bytes") == file.size
+    if not is_listed or metadata.get("lowvram_format_version") != str(version):
+        raise CheckpointError(
+            f"{file.path} is not the file that {MANIFEST} lists. {_COPY_AGAIN} To take a component from another "
+            "export, use the components option."
+        )
+    try:
+        file.checksums = Checksums(facts["xxh3"], file.size) if version > 1 else None
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{root / MANIFEST} is damaged: it lacks checksums. {_COPY_AGAIN}") from error
+    file.damage = lambda cause: CheckpointError(f"{cause} {_COPY_AGAIN}")
 
 
 def _layers(tensors: Checkpoint, metadata: Mapping[str, Any]) -> dict[str, tuple[Format, tuple[int, ...]]]:

@@ -26,7 +26,7 @@ def _refuse_what_it_would_lose(model: Model) -> None:
 def run(args: argparse.Namespace) -> tuple[str, int]:
     target, out = Target(args), Path(os.path.realpath(os.path.expanduser(args.out)))
     if not (target.options.quantization or target.options.components or target.options.loras):
-        raise OptionError("An export holds quantized weights. Add --quantization int8 or --quantization fp8.")
+        raise OptionError("An export holds quantized weights. Add --quantization, as in --quantization int8.")
     export.refuse_inside_model(target.repository, out)
     export.refuse_foreign_folder(out)
     with target.prepared() as (_, loader, planned):

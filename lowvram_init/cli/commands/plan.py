@@ -10,12 +10,15 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     target = Target(args)
     with target.prepared(plan_only=True) as (_, _, planned):
         plan, notes = planned.plan, planned.model.notes
-    command = shlex.join(target.serve_command()) if target.is_pipeline else None
+    command = shlex.join(target.serve_command()) if target.is_pipeline and not target.unserved_class else None
+    python = target.python_line() if target.is_pipeline else None
     if args.json:
-        return json.dumps(explain.as_json(plan) | {"command": command}, indent=2), int(not plan.fits)
+        return json.dumps(explain.as_json(plan) | {"command": command, "python": python}, indent=2), int(not plan.fits)
     lines = [explain.as_text(plan), *notes]
     if plan.budget.card is None and args.device is None:
         lines.append("No card was found, so this plan is for the CPU. Name a card's size with --vram.")
     elif plan.fits and command:
         lines += ["", command]
+    elif plan.fits and python:
+        lines += ["", f"vLLM-Omni has no {target.unserved_class}, so it cannot serve this model. In Python:", python]
     return "\n".join(lines), int(not plan.fits)

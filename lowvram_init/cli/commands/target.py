@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from lowvram_init.errors import OptionError
+from lowvram_init.integrations import seams
 from lowvram_init.integrations.huggingface import pipelines, single
 from lowvram_init.integrations.huggingface.models import parse_dtype
 from lowvram_init.integrations.omni import entry, in_process
@@ -65,7 +66,15 @@ class Target:
         self.repository = open_model(args.model, args.revision)
         indexed = any(name.endswith("model_index.json") for name in self.repository.names())
         self.is_pipeline = not self.subfolder and (indexed or args.backend == "omni")
+        self.unserved_class = self._unserved_class()
         self.uses_omni = self._choose_backend()
+
+    def _unserved_class(self) -> str | None:
+        """The pipeline's class, if diffusers has it and vLLM-Omni does not."""
+        if "model_index.json" not in self.repository.names():
+            return None
+        name = str(self.repository.read_json(self.repository.folder / "model_index.json").get("_class_name"))
+        return name if seams.lacks_pipeline(name) and name in dir(importlib.import_module("diffusers")) else None
 
     def _choose_backend(self) -> bool:
         args, installed = self.args, importlib.util.find_spec("vllm_omni") is not None
@@ -75,7 +84,7 @@ class Target:
             raise OptionError("--subfolder, --variant and --device are for --backend diffusers.")
         added = [name for name in self.options.components if not (self.repository.folder / name).is_dir()]
         plain = self.is_pipeline and not args.variant and not args.device and "controlnet" not in added
-        omni = args.backend == "omni" or (args.backend is None and installed and plain)
+        omni = args.backend == "omni" or (args.backend is None and installed and plain and not self.unserved_class)
         if self.offload and not omni:
             raise OptionError("The offload flags are vLLM-Omni's, and need --backend omni. Leave them out.")
         return omni
@@ -121,6 +130,13 @@ class Target:
         if path.resolve().is_relative_to(self.repository.folder.resolve()):
             raise OptionError(f"{name!r} is inside the model's folder. Choose a file outside it.")
         return path
+
+    def python_line(self) -> str:
+        """The `load_pipeline` call that carries out the same load."""
+        named = {name: vars(self.args)[name] for name in ("revision", "variant", "dtype", "device")}
+        given = {"quantization": self.quantization, **named, **self.given}
+        keywords = [f"{name}={value!r}" for name, value in given.items() if value is not None]
+        return f"lowvram_init.load_pipeline({', '.join([repr(self.args.model), *keywords])})"
 
     def serve_command(self) -> list[str]:
         """The `vllm serve` line that carries out the same load."""

@@ -75,6 +75,7 @@ def _paint(target: Target, size: Request | None, losses: LayerLosses, is_referen
             }
         size = size or dataclasses.replace(loaded.plan.request or Request(1024, 1024), frames=1)
         counter = NonFiniteCounter()
+        loaded.watch.outputs = False  # a bad image is what this command is there to show
         with counter.watching(parts.values()), losses.watching(parts if is_reference else {}):
             image = images.first_picture(paint(size))
         loaded.cap.lift()
@@ -99,8 +100,9 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     if args.json:
         extra = {"ok": not result.faults, "image": str(out), "layers": worst, "ignore": list(worst)}
         return json.dumps(dataclasses.asdict(result) | extra, indent=2), int(bool(result.faults))
-    lines = [str(result), f"Original on the left, quantized on the right: {out}", "", "Layers that lose the most:"]
-    lines += [f"  {loss:6.1%}  {name}" for name, loss in worst.items()]
-    lines += [f"To keep these as they are: {ignore_line(list(worst))}", ""]
+    lines = [str(result), f"Original on the left, quantized on the right: {out}", ""]
+    if result.faults and worst:
+        lines += ["Layers that lose the most:", *(f"  {loss:6.1%}  {name}" for name, loss in worst.items())]
+        lines += [f"To keep these as they are: {ignore_line(list(worst))}", ""]
     lines.append(f"BAD: {'; '.join(result.faults)}." if result.faults else "The quantized image is sound.")
     return "\n".join(lines), int(bool(result.faults))

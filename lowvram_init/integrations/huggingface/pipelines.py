@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lowvram_init.checkpoint.configs import refuse_endless
 from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.shards import variants
@@ -131,6 +132,7 @@ def _added(name: str, sources: tuple[str, ...]) -> _Part:
         raise OptionError(
             f"The base model has no config for {name!r}, so give one folder or Hub id with a config.json."
         )
+    refuse_endless(location.repository)
     cls = named_class(location.repository, location.folder / "config.json")
     return _Part(cls, location.repository, location.subfolder)
 

@@ -47,6 +47,13 @@ def look_after(model: Model, loaded: LoadResult) -> None:
             vars(component.module)["save_pretrained"] = _refuse_saving
         if component.role is not Role.VAE or not model.is_pipeline:  # a VAE that is kept must not keep the others
             vars(component.module)["_lowvram"] = _Membership(loaded)
+        if loaded.watch.files and not model.is_pipeline:  # it may compute straight on its file's pages
+            component.module.register_forward_pre_hook(_check_files)
+
+
+def _check_files(module: nn.Module, args: object) -> None:
+    if not torch.compiler.is_compiling() and (loaded := _load_of(module)):
+        loaded.watch.check_files()
 
 
 def wrap_call(pipeline: Any, model: Model, loaded: LoadResult) -> Any:
@@ -85,11 +92,16 @@ def _served_class(base: Any) -> type:
         bound.apply_defaults()
         loaded: LoadResult = self._lowvram
         request = read_request(bound.arguments, loaded.plan.request or Request(1024, 1024))
+
+        def attempt() -> Any:
+            with loaded.watch.request():
+                return base.__call__(self, *args, **kwargs)
+
         if loaded.requests is None:
-            return base.__call__(self, *args, **kwargs)
+            return attempt()
         with loaded.requests.lock:  # before the generator's state is taken: it may be shared too
             rewind = rewinder(bound.arguments.get("generator") or torch.default_generator)
-            return loaded.requests.serve(request, lambda: base.__call__(self, *args, **kwargs), rewind)
+            return loaded.requests.serve(request, attempt, rewind)
 
     @functools.wraps(base.to)
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -54,6 +54,10 @@ def wrap_resolver(module: ModuleType) -> None:
                 f"{path or 'load_format'} seems to ask for lowvram, but no stage gets it, so the stock loader would "
                 "run. Write it exactly as lowvram, and in a deploy file under a stage_id that is a bare number."
             )
+        if path and LOAD_FORMAT in formats:
+            from lowvram_init.integrations.omni.spelling import check_deploy_file
+
+            check_deploy_file(str(path))
         return resolution
 
     setattr(resolve_omni_config, _MARK, True)
@@ -72,8 +76,8 @@ def read_quantization(value: Any) -> Any:
         return value
     try:
         return json.loads(value)
-    except ValueError as error:
-        raise OptionError(f"--quantization {value!r} is not valid JSON ({error}). Check its quotes.") from error
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"--quantization {value[:200]!r} is not valid JSON ({error}). Check its quotes.") from error
 
 
 def in_upstream_form(value: Any) -> Any:
@@ -95,6 +99,7 @@ def in_upstream_form(value: Any) -> Any:
 
 
 def _claim(stage: Any, model: str) -> None:
+    from lowvram_init.integrations.omni.spelling import refuse_misplaced
     from lowvram_init.planning.options import Options
 
     if not hasattr(stage, "stage_type"):
@@ -109,6 +114,8 @@ def _claim(stage: Any, model: str) -> None:
         raise seams.refusal([f"a resolved diffusion stage has no {error.name}"]) from error
     if runner not in (None, RUNNER):
         raise UnsupportedError(f"diffusion_model_runner_cls={runner!r} replaces lowvram's runner. Leave one out.")
+    given = {key: value for key, value in extra.items() if key not in (UTILIZATION_KEY, _ORIGINAL_KEY)}
+    refuse_misplaced(given, "additional_config", "additional_config")
     Options.parse(extra.get(LOAD_FORMAT), gpu_memory_utilization=utilization)  # fail before any worker starts
     config.diffusion_model_runner_cls = RUNNER
     config.additional_config = extra | {UTILIZATION_KEY: utilization, _ORIGINAL_KEY: _originals.get(model)}

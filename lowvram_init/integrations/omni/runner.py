@@ -1,9 +1,10 @@
 """The diffusion stage's model runner: upstream's, with our loader under it and our care around its requests."""
 
+import contextlib
 import dataclasses
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from http import HTTPStatus
 from typing import Any, ClassVar
 
@@ -17,19 +18,22 @@ from vllm_omni.errors import OmniClientError
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import exported
-from lowvram_init.errors import BudgetError, UnsupportedError
+from lowvram_init.errors import BudgetError, CheckpointError, NonFiniteError, UnsupportedError
 from lowvram_init.integrations import seams
 from lowvram_init.integrations.huggingface.components import open_checkpoints
 from lowvram_init.integrations.omni import entry, graphs, lora, offload, settings, sleep
 from lowvram_init.integrations.omni.build import build, move_tables
 from lowvram_init.integrations.omni.linears import QuantizeLater
 from lowvram_init.integrations.requests import read_request
+from lowvram_init.loading.cache import rebuilding_damaged_entries
 from lowvram_init.loading.loader import Loader, LoadResult
 from lowvram_init.loading.planner import LoadPlan
+from lowvram_init.loading.watch import Findings
 from lowvram_init.model.model import Model, Role
 from lowvram_init.offload.requests import rewinder
 from lowvram_init.planning.activations import Request
 from lowvram_init.planning.plan import Mode
+from lowvram_init.system.log import logger
 from lowvram_init.system.patching import patched
 
 _NO_RETRY_MARGIN = 1.25  # on the estimate, where running out cannot be repaired
@@ -49,6 +53,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         self.repository: Repository | None = None  # set it where the config's model is only a stand-in folder
         self.loaded: LoadResult | None = None
         self._steps: dict[str, Request] = {}
+        self._findings: Findings = {}  # of the steps since a request last finished
         self.live.add(self)
 
     def prepare(
@@ -107,7 +112,8 @@ class LowVramRunner(upstream.DiffusionModelRunner):
 
     def _execute_request_list(self, reqs: list[Any], **kwargs: Any) -> Any:
         def attempt() -> Any:
-            return super(LowVramRunner, self)._execute_request_list(reqs, **kwargs)
+            with self._watched({}, outputs=not all(req.is_dummy_run() for req in reqs)):
+                return super(LowVramRunner, self)._execute_request_list(reqs, **kwargs)
 
         requests = self.loaded.requests if self.loaded else None
         if requests is None or not reqs:
@@ -135,15 +141,38 @@ class LowVramRunner(upstream.DiffusionModelRunner):
     def execute_stepwise(self, scheduler_output: Any) -> Any:
         requests = self.loaded.requests if self.loaded else None
         self._steps |= {new.req.request_id: self._request(new.req) for new in scheduler_output.scheduled_new_reqs}
-        if requests is None or not self._steps:
+        if not self._steps:
             return super().execute_stepwise(scheduler_output)
         try:
-            with requests.prepared(_together(list(self._steps.values())), _NO_RETRY_MARGIN):
-                return super().execute_stepwise(scheduler_output)
+            with contextlib.ExitStack() as stack:
+                if requests is not None:
+                    stack.enter_context(requests.prepared(_together(list(self._steps.values())), _NO_RETRY_MARGIN))
+                with self._watched(self._findings, is_over=lambda: not self._steps.keys() <= self.state_cache.keys()):
+                    return super().execute_stepwise(scheduler_output)
         finally:
             self._steps = {name: request for name, request in self._steps.items() if name in self.state_cache}
             if not self._steps:
-                requests.finish()
+                self._findings.clear()
+                if requests is not None:
+                    requests.finish()
+
+    @contextlib.contextmanager
+    def _watched(
+        self, findings: Findings, outputs: bool = True, is_over: Callable[[], bool] = lambda: True
+    ) -> Iterator[None]:
+        if self.loaded is None:
+            yield
+            return
+        try:
+            with self.loaded.watch.observing(findings, outputs):
+                yield
+            if is_over():
+                self.loaded.watch.judge(findings)
+        except (NonFiniteError, CheckpointError) as error:
+            logger.error("%s", error)
+            self.clear_prompt_embed_cache()  # or the next request with this prompt would get the bad embedding
+            getattr(self.pipeline, "_prompt_embedding_cache", {}).clear()
+            raise
 
     def _request(self, req: Any) -> Request:
         assert self.loaded is not None and self.loaded.plan.request is not None
@@ -170,8 +199,12 @@ class _Loader:
 
     def load_model(self, load_format: str, custom_pipeline_name: str | None, **placement: Any) -> Any:
         runner = self._runner
-        pipeline, load, planned = runner.prepare(load_format or "default", custom_pipeline_name)
-        runner.loaded = load.execute(planned)
+
+        def attempt() -> tuple[Any, LoadPlan, LoadResult]:
+            pipeline, load, planned = runner.prepare(load_format or "default", custom_pipeline_name)
+            return pipeline, planned, load.execute(planned)
+
+        pipeline, planned, runner.loaded = rebuilding_damaged_entries(attempt)
         self.model = planned.model
         if planned.plan.mode.is_upstream_offload:
             self.homes = offload.prepare(runner.od_config, pipeline, planned.model, runner.loaded.plan)
