@@ -22,6 +22,7 @@ _SENSITIVE = re.compile(
 )
 # vLLM-Omni's authors keep these stacks unquantized. Its models say so themselves; diffusers' have no way to.
 _SENSITIVE_STACKS = {"FluxTransformer2DModel": "transformer_blocks."}
+_ONLY_COPIED = ("ControlNetXSAdapter",)  # never called: diffusers loads its state_dict into plain layers
 _TRAINING_ONLY = ("masked_spec_embed",)  # published checkpoints leave it uninitialised
 _VOCABULARIES = ("embed_tokens", "token_embedding", "shared")
 # What vLLM-Omni fuses, for a model that was built without it and so shows no fusion itself.
@@ -45,8 +46,9 @@ def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Mod
     from_diffusers = type(module).__module__.startswith("diffusers.")
     stack = _SENSITIVE_STACKS.get(type(module).__name__) if from_diffusers else None
     sensitive = {m for path, m in layers.items() if _SENSITIVE.search(path) or (stack and path.startswith(stack))}
+    sees_images = model.is_pipeline and component.name.startswith(("image_", "vision_", "safety_"))
     return Traits(
-        quantizable=not (model.is_pipeline and component.name.startswith(("image_", "vision_", "safety_"))),
+        quantizable=not sees_images and type(module).__name__ not in _ONLY_COPIED,
         sensitive=frozenset(sensitive) | also_sensitive,
         vocabularies=frozenset(layer for path, layer in layers.items() if path.endswith(_VOCABULARIES)),
         matrices=frozenset(matrix for layer in layers.values() for matrix in _matrices(layer)),
