@@ -130,7 +130,7 @@ class Loader:
         spare = (planned.plan.budget.card or 0) - planned.plan.bytes_in(Place.CARD)
         errors, host_peak = {}, 0
         with ByteProgress(sum(placement.bytes_to_read for placement in placements.values())) as progress:
-            chunks = ChunkLoader(self._device, max(MIB, min(CARD_SCRATCH, spare // 2)), progress.update)
+            chunks = ChunkLoader(self._device, _scratch_within(spare), progress.update)
             for component in planned.model.components:
                 with phase(f"load.{component.name}"):
                     errors.update(fill([placements[weight] for weight in component.weights], chunks, self._device))
@@ -184,6 +184,11 @@ class Loader:
             raise
         finally:
             close_idle_files()
+
+
+def _scratch_within(spare: int) -> int:
+    """Tensors of over 1 MiB each open a segment of 20 MiB, so with little to spare the chunks stay under that."""
+    return max(MIB, min(spare // 2, 4 * MIB), min(CARD_SCRATCH, (spare - 64 * MIB) // 2))
 
 
 def _refuse_unless_it_fits(planned: LoadPlan) -> None:

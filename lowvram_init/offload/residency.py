@@ -46,6 +46,7 @@ class Residency:
         self._running: list[tuple[int, OffloadState]] = []  # streamed groups whose call is under way, with its thread
         self._borrowed: list[OffloadState] = []  # on the card for a use outside their own call
         self._saving: set[OffloadState] = set()
+        self._can_free: int | None = None
         self._rewire()
 
     @property
@@ -62,7 +63,9 @@ class Residency:
 
     def can_free(self) -> int:
         """The most that `evict` could still free."""
-        return max([0, *(gain for _, gain in self._gains())])
+        if self._can_free is None:  # kept, since every request asks
+            self._can_free = max([0, *(gain for _, gain in self._gains())])
+        return self._can_free
 
     def evict(self, size: int) -> bool:
         """Free `size` bytes of the card, or as many as possible. Says whether anything moved.
@@ -125,6 +128,7 @@ class Residency:
             for group in idle[: max(0, len(idle) - keep)]:
                 group.offload()
                 self._borrowed.remove(group)
+                self._can_free = None
                 self.resume()  # the buffers may hold its old values, or be too small now
 
     def _gains(self) -> Iterator[tuple[OffloadState, int]]:
@@ -139,6 +143,7 @@ class Residency:
 
     def _rewire(self) -> None:
         """Hooks exist only on what is offloaded."""
+        self._can_free = None
         for group in self.groups:
             if group.offloaded and group not in self._hooks:
                 group.on_use = self._borrow
@@ -153,11 +158,16 @@ class Residency:
             self._next.update(itertools.pairwise(streamed + streamed[:1] if looping else streamed))
         self.resume()
 
+    def _resize_buffers(self, size: int) -> None:
+        if size != self.prefetcher.nbytes:
+            self._can_free = None
+        self.prefetcher.resize(size)
+
     def suspend(self) -> None:
-        self.prefetcher.resize(0)
+        self._resize_buffers(0)
 
     def resume(self) -> None:
-        self.prefetcher.resize(transit_bytes(g.nbytes for g in self._hooks if not g.is_table))
+        self._resize_buffers(transit_bytes(g.nbytes for g in self._hooks if not g.is_table))
 
     def _hook(self, group: OffloadState, module: nn.Module) -> list[RemovableHandle]:
         # Module hooks run outside `forward`, which is what regional compilation compiles.

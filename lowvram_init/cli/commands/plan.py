@@ -10,7 +10,8 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     target = Target(args)
     with target.prepared(plan_only=True) as (_, _, planned):
         plan, notes = planned.plan, planned.model.notes
-    command = shlex.join(target.serve_command()) if target.is_pipeline and not target.unserved_class else None
+        lacked = target.unserved_class or next((f"place for {name!r}" for name in planned.model.added), None)
+    command = shlex.join(target.serve_command()) if target.is_pipeline and not lacked else None
     python = target.python_line() if target.is_pipeline else None
     if args.json:
         return json.dumps(explain.as_json(plan) | {"command": command, "python": python}, indent=2), int(not plan.fits)
@@ -20,5 +21,5 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     elif plan.fits and command:
         lines += ["", command]
     elif plan.fits and python:
-        lines += ["", f"vLLM-Omni has no {target.unserved_class}, so it cannot serve this model. In Python:", python]
+        lines += ["", f"vLLM-Omni has no {lacked}, so it cannot serve this model. In Python:", python]
     return "\n".join(lines), int(not plan.fits)

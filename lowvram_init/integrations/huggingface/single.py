@@ -32,7 +32,7 @@ def find_class(library: str, name: object, named_in: Path) -> Any:
 def role_of(cls: type) -> Role:
     if is_transformers_class(cls):
         return Role.ENCODER
-    if any(sign in cls.__name__ for sign in ("Autoencoder", "VQ", "VAE")):
+    if any(sign in cls.__name__ for sign in ("Autoencoder", "VQModel", "VAE")):
         return Role.VAE
     return Role.DIT  # whatever else has blocks is taken to run in each step, as a ControlNet does
 
