@@ -1,6 +1,9 @@
 """`fuse_lora` on a quantized layer: the LoRA becomes the layer's own low-rank branch, and nothing is rounded."""
 
 import functools
+import inspect
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,11 +19,25 @@ def install() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_registration)
 
 
+class _Method:
+    """Bound weakly: in a cycle, an unloaded adapter would stay on the card until the collector runs."""
+
+    def __init__(self, function: Callable[..., None], wrapper: nn.Module) -> None:
+        self._function, self._wrapper = function, weakref.ref(wrapper)
+        self.__signature__ = inspect.signature(functools.partial(function, None))  # diffusers looks for adapter_names
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._function(self._wrapper(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return _Method, (self._function, self._wrapper())  # so that a copy is bound to the copy
+
+
 def _on_registration(wrapper: nn.Module, name: str, layer: nn.Module | None) -> None:
     is_lora = type(wrapper).__module__ == "peft.tuners.lora.layer"
     if is_lora and name == "base_layer" and isinstance(layer, QuantizedLinear):
-        vars(wrapper)["merge"] = functools.partial(_merge, wrapper)
-        vars(wrapper)["unmerge"] = functools.partial(_unmerge, wrapper)
+        vars(wrapper)["merge"] = _Method(_merge, wrapper)
+        vars(wrapper)["unmerge"] = _Method(_unmerge, wrapper)
 
 
 def _merge(wrapper: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
