@@ -39,13 +39,22 @@ def _offloaded_class(cls: type) -> type[Tensor]:
     return type(cls.__name__, (Offloaded, cls), {"resident_class": cls})
 
 
-def placeholder(like: Tensor, device: torch.device) -> Tensor:
-    """One NaN, for code that gets past us. A tensor inside another's subclass cannot be watched, so it is empty."""
-    if not isinstance(like, nn.Parameter):
-        return torch.empty(0, dtype=like.dtype, device=device)
-    return torch.full((), torch.nan if like.is_floating_point() else 0, dtype=like.dtype, device=device).expand(
-        like.shape
-    )
+class StandIns:
+    """One element of each dtype for a whole load: one for each tensor would keep the pages that eviction frees."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._elements: dict[torch.dtype, Tensor] = {}
+
+    def like(self, tensor: Tensor) -> Tensor:
+        """NaN, for code that gets past us. A tensor inside another's subclass cannot be watched, so it is empty."""
+        dtype = tensor.dtype
+        if not isinstance(tensor, nn.Parameter):
+            return torch.empty(0, dtype=dtype, device=self._device)
+        if dtype not in self._elements:
+            value = torch.nan if dtype.is_floating_point else 0
+            self._elements[dtype] = torch.full((), value, dtype=dtype, device=self._device)
+        return self._elements[dtype].expand(tensor.shape)
 
 
 def take_away(tensor: Any, stand_in: Tensor, fetch: Callable[[str], bool]) -> None:

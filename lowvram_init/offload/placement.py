@@ -6,6 +6,7 @@ import torch
 
 from lowvram_init.model.groups import Kind, WeightGroup
 from lowvram_init.model.model import Role, Weight
+from lowvram_init.offload.placeholders import StandIns
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.residency import Residency
 from lowvram_init.offload.state import HeldTensor, OffloadState
@@ -22,12 +23,12 @@ def settle(
     plan: Plan, items: Mapping[WeightGroup, GroupSize], device: torch.device, tensors: Mapping[Weight, list[HeldTensor]]
 ) -> Residency:
     groups: dict[GroupSize, OffloadState] = {}
-    movable = set(plan.eviction_order)
+    movable, stand_ins = set(plan.eviction_order), StandIns(device)
     for group, item in items.items():
         if item in movable:
             held = [tensor for weight in group.weights for tensor in tensors[weight]]
             name = f"{group.component.name}.{group.name}"
-            groups[item] = OffloadState(name, group.modules, held, device, group.kind is Kind.TABLE)
+            groups[item] = OffloadState(name, group.modules, held, device, group.kind is Kind.TABLE, stand_ins)
     _pin(plan, groups)
     roles = {item.component: item.role for item in groups}
     return Residency(

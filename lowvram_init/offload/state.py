@@ -39,6 +39,7 @@ class OffloadState:
         held: Sequence[HeldTensor],
         device: torch.device,
         is_table: bool = False,
+        stand_ins: placeholders.StandIns | None = None,
     ) -> None:
         """Tensors that are on the host start offloaded."""
         self.name, self.modules, self.device, self.is_table = name, modules, device, is_table
@@ -48,6 +49,7 @@ class OffloadState:
         self.pinned = self.offloaded = False
         self.on_use: Callable[[OffloadState, str], bool] = never_fetched
         self._digests: list[object] = []  # of the tensors on the card, where a copy off it may still be good
+        self._stand_ins = stand_ins or placeholders.StandIns(device)
         self._measure()
         for stored in filter(None, self.stored):
             stored.file.hold()
@@ -58,7 +60,7 @@ class OffloadState:
 
     def _measure(self) -> None:
         self._likes = [torch.empty_like(tensor.data, device="meta") for tensor in self.tensors]
-        self._placeholders = [placeholders.placeholder(tensor, self.device) for tensor in self.tensors]
+        self._placeholders = [self._stand_ins.like(tensor) for tensor in self.tensors]
         self._offsets, self.nbytes = [], 0
         for like in self._likes:
             self._offsets.append(self.nbytes)

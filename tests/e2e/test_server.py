@@ -89,9 +89,10 @@ def test_nan_and_a_changed_file_are_errors_that_the_server_outlives(tiny, tmp_pa
     with Server(tmp_path / "out", OURS, 4000, tmp_path, env={"SOFTCARD_POISON": "1"}) as running:
         assert running.wait_until_ready(), running.first_error()
 
-        def fails_with(cause):
+        def fails_with(cause, file=""):
             logged, response = len(running.log), running.send("64x64")
-            return response.status_code == 500 and cause in response.text and cause in running.log[logged:]
+            assert (response.status_code, cause in response.text) == (500, True), response.text
+            return f"{file} {cause}" in running.log[logged:]  # vLLM takes paths out of its responses
 
         for component, module_class in places.items():
             running.poison_next(module_class)
@@ -99,9 +100,9 @@ def test_nan_and_a_changed_file_are_errors_that_the_server_outlives(tiny, tmp_pa
             assert image_of(running.send("64x64")).tobytes() == expected
         path = tmp_path / "out/transformer/lowvram.safetensors"
         path.write_bytes(bytes(path.stat().st_size))
-        assert fails_with(f"{path} was overwritten or cut off")
+        assert fails_with("was overwritten or cut off", path)
         os.truncate(path, 8192)
-        assert fails_with(f"{path} was overwritten or cut off")
+        assert fails_with("was overwritten or cut off", path)
         assert running.client.get("/health").is_success
 
 
