@@ -24,7 +24,7 @@ def read_request(arguments: Mapping[str, Any], usual: Request) -> Request:
         width=arguments.get("width") or usual.width,
         height=arguments.get("height") or usual.height,
         frames=arguments.get("num_frames") or usual.frames,
-        references=_count(arguments.get("image")),
+        references=0 if "strength" in arguments else _count(arguments.get("image")),  # repainting adds no tokens
         images=max(1, _count(arguments.get("prompt"))) * each,
         guided=_is_guided(arguments),
     )

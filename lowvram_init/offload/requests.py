@@ -108,6 +108,16 @@ class RequestMemoryManager:
         with _applied(self._in_progress[1].savers, request):
             yield
 
+    @contextlib.contextmanager
+    def with_room(self, size: int) -> Iterator[None]:
+        """For work between requests that adds to the card, such as loading an adapter."""
+        with self.lock:
+            try:
+                self._make_room(Request(1, 1), _Terms(size, (), self._ceilings().planned))
+                yield
+            finally:
+                self.finish()
+
     def finish(self) -> None:
         """Restore the planned placement, and give back what the request left in the caches."""
         self._in_progress = None

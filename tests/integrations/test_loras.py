@@ -342,3 +342,14 @@ def test_unfusing_takes_away_only_its_own_part_of_a_branch(flux, two, formats):
     streaming(pipeline).unfuse_lora()
     pipeline.unload_lora_weights()
     assert torch.equal(latents(streaming(pipeline)), expected)
+
+
+def test_blocks_are_evicted_to_make_room_for_an_adapter(deep, clean_card):
+    budget = 140 << 20
+    pipeline = load_pipeline(deep, vram=clean_card + budget, size="64x64")
+    expected = latents(pipeline)
+    changes_nothing = (torch.ones(512, 512).bfloat16(), torch.zeros(2048, 512).bfloat16())
+    layers = {f"single_transformer_blocks.{index}.proj_mlp": changes_nothing for index in range(12)}
+    pipeline.load_lora_weights(in_peft_names(layers))
+    assert torch.equal(latents(pipeline), expected)
+    assert torch.accelerator.max_memory_reserved() <= clean_card + budget

@@ -3,9 +3,11 @@
 import gc
 import platform
 
+import diffusers
 import pytest
 import torch
 from engines import paint_pipeline as paint
+from PIL import Image
 from softcard.shortages import FORMS
 
 from lowvram_init import BudgetError, load_pipeline
@@ -154,3 +156,9 @@ def test_a_host_too_tight_to_pin_says_so(deep, clean_card, caplog):
     gc.collect()
     load_pipeline(deep, ram=needed + 1000, **options)
     assert "leaves no room to pin" in caplog.text
+
+
+def test_the_picture_that_is_repainted_is_not_counted_as_a_reference(flux, clean_card):
+    pipeline = load_pipeline(flux, vram=clean_card + 64 * MIB, size="64x64")
+    repainter = diffusers.FluxImg2ImgPipeline.from_pipe(pipeline)
+    assert len(paint(repainter, 32, image=Image.new("RGB", (32, 32), "red"), strength=1.0)) == 32 * 32 * 3

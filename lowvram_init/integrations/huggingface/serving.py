@@ -17,7 +17,9 @@ from lowvram_init.model.model import Model, Role
 from lowvram_init.offload.requests import rewinder
 from lowvram_init.planning.activations import Request
 from lowvram_init.quant.linear import QuantizedLayer
+from lowvram_init.system.sizes import GIB
 
+_ADAPTER_ROOM = 2 * GIB  # its size shows only once diffusers has read it
 _keeps_dtypes: ContextVar[bool] = ContextVar("lowvram_keeps_dtypes", default=False)
 
 
@@ -127,7 +129,19 @@ def _served_class(base: Any) -> type:
         return base.save_pretrained(self, *args, **kwargs)
 
     members = {"__call__": call, "to": to, "save_pretrained": save_pretrained, "__module__": base.__module__}
+    if hasattr(base, "load_lora_weights"):
+        members["load_lora_weights"] = _with_room(base.load_lora_weights)
     return type(base.__name__, (base, _Served), members)
+
+
+def _with_room(method: Any) -> Any:
+    @functools.wraps(method)
+    def with_room(self: Any, *args: Any, **kwargs: Any) -> Any:
+        requests = self._lowvram.requests
+        with requests.with_room(_ADAPTER_ROOM) if requests else contextlib.nullcontext():
+            return method(self, *args, **kwargs)
+
+    return with_room
 
 
 @functools.cache
