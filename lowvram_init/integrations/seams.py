@@ -50,7 +50,7 @@ MENTIONS: dict[str, tuple[str, ...]] = {
     "vllm_omni/diffusion/offloader/offload_plan.py": ("_offload_plan",),
     "vllm_omni/diffusion/models/qwen_image_21/autoencoder_kl_qwenimage21.py": ("_tiled_decode_adaptive",),
     "vllm_omni/diffusion/models/qwen_image_21/pipeline_qwen_image_21.py": ("_prompt_embedding_cache",),
-    "vllm_omni/inputs/data.py": ("generator",),
+    "vllm_omni/inputs/data.py": ("generator", "width", "height"),
     "vllm/model_executor/layers/linear.py": ("quant_method", "weight_loader"),
     "diffusers/models/modeling_utils.py": ("from_pretrained", "_fix_state_dict_keys_on_load", "_keep_in_fp32_modules"),
     "diffusers/loaders/single_file_model.py": ("SINGLE_FILE_LOADABLE_CLASSES", "checkpoint_mapping_fn"),

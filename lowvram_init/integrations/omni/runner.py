@@ -118,6 +118,9 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         requests = self.loaded.requests if self.loaded else None
         if requests is None or not reqs:
             return attempt()
+        for req in reqs:
+            if req.is_dummy_run():
+                self._shrink_warm_up(req.sampling_params)
         generators = [(req.sampling_params, req.sampling_params.generator) for req in reqs]
         rewinders = [rewinder(generator) for _, generator in generators]
 
@@ -137,6 +140,12 @@ class LowVramRunner(upstream.DiffusionModelRunner):
                 requests.finish()
         except BudgetError as error:
             raise OmniClientError(str(error), status_code=HTTPStatus.BAD_REQUEST) from None
+
+    def _shrink_warm_up(self, params: Any) -> None:
+        """Upstream's 512x512 would stop the start where only a smaller size was planned for, and fits."""
+        planned = self.loaded.plan.request if self.loaded else None
+        if planned and planned.width * planned.height < (params.width or 0) * (params.height or 0):
+            params.width, params.height = planned.width, planned.height
 
     def execute_stepwise(self, scheduler_output: Any) -> Any:
         requests = self.loaded.requests if self.loaded else None
