@@ -23,6 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowvram_init.offload.placeholders import Offloaded
 from lowvram_init.system.sizes import MIB, parse_size
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/rig"))
@@ -210,8 +211,7 @@ class Steps:
         torch.accelerator.synchronize()
         self.ends[step] = time.perf_counter()
         if step == self.count - 1:
-            # The parameters of a block that is off the card are empty between its calls.
-            self.streamed = sum(any(p.numel() == 0 for p in block.parameters()) for block in self.blocks)
+            self.streamed = sum(any(isinstance(p, Offloaded) for p in block.parameters()) for block in self.blocks)
             self.latents = tensors["latents"].cpu()
         return tensors
 

@@ -88,7 +88,7 @@ def test_upstream_offload_gives_the_same_bytes_and_keeps_the_card_empty(flag, pi
         assert running.runner.od_config.pin_cpu_memory == pinned
         assert all(c.device_bytes < c.host_bytes for c in loaded.report.components if c.name == "transformer")
         assert [running.paint().tobytes() for _ in range(2)] == [tiny_int8] * 2
-        encoder = pipeline.text_encoder.model.language_model.layers[1].mlp.up_proj.weight
+        encoder = next(pipeline.text_encoder.model.language_model.layers[1].mlp.up_proj.parameters())
         assert encoder.is_cpu or not encoder.numel()
         assert flag != "enable_cpu_offload" or encoder.is_pinned() == pinned
 
