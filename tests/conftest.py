@@ -25,8 +25,12 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file goes first, or one worker would finish it alone."""
-    items.sort(key=lambda item: item.path.name != "test_server.py")
+    """Files that start vLLM go last: it keeps tensors on the card, which would upset the tests with tight budgets.
+
+    Among those the longest goes first, or one worker would finish it alone.
+    """
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path in slow, item.path.name != "test_server.py"))
 
 
 def pytest_collection_finish(session):
@@ -50,6 +54,15 @@ def uncapped_card():
     torch.get_device_module().set_per_process_memory_fraction(1.0)
     torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
     torch._C._accelerator_setAllocatorSettings("")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_compiled_models():
+    """Compiled graphs hold their modules, and so those modules' memory on the card."""
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset()
+    gc.collect()
 
 
 @pytest.fixture

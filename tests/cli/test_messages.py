@@ -8,9 +8,9 @@ import warnings
 import pytest
 import torch
 from checkpoints import edit_json
-from engines import engine, paint_pipeline
+from engines import paint_pipeline
 
-from lowvram_init import BudgetError, CheckpointError, OptionError, load, load_pipeline
+from lowvram_init import BudgetError, CheckpointError, load, load_pipeline
 from lowvram_init.cli.commands import plan
 
 
@@ -77,20 +77,3 @@ def test_a_refused_request_names_its_real_cause(flux, other_program):
     other_program(leaving_mib=0)
     with pytest.raises(BudgetError, match="Another program has taken"):
         paint_pipeline(pipeline, size=1024)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("lines", "key"),
-    [
-        ("    additional_config:\n      low_vram:\n        vram: 1GiB\n", "low_vram"),
-        ("    additional_config:\n      lowvram:\n      vram: 1GiB\n", "vram"),
-    ],
-)
-def test_a_budget_that_a_deploy_file_would_drop_is_refused(lines, key, tiny, tmp_path):
-    (deploy := tmp_path / "deploy.yaml").write_text(f"stages:\n  - stage_id: 0\n    load_format: lowvram\n{lines}")
-    with (
-        pytest.raises(OptionError, match=f"has '{key}'.*under it lowvram"),
-        engine(tiny, stock=True, deploy_config=str(deploy)),
-    ):
-        pass

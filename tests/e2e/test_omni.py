@@ -264,3 +264,19 @@ def test_a_deploy_file_chooses_the_format_and_its_options(tiny, tiny_int8, tmp_p
 def test_what_cannot_work_is_refused_by_name(config, message, tiny, reads):
     assert message in refusal(tiny, **config)
     assert not reads
+
+
+@pytest.mark.parametrize(
+    ("lines", "key"),
+    [
+        ("    additional_config:\n      low_vram:\n        vram: 1GiB\n", "low_vram"),
+        ("    additional_config:\n      lowvram:\n      vram: 1GiB\n", "vram"),
+    ],
+)
+def test_a_budget_that_a_deploy_file_would_drop_is_refused(lines, key, tiny, tmp_path):
+    (deploy := tmp_path / "deploy.yaml").write_text(f"stages:\n  - stage_id: 0\n    load_format: lowvram\n{lines}")
+    with (
+        pytest.raises(OptionError, match=f"has '{key}'.*under it lowvram"),
+        engine(tiny, stock=True, deploy_config=str(deploy)),
+    ):
+        pass

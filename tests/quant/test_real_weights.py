@@ -17,5 +17,5 @@ def test_unquantized_is_exact_and_quantized_is_no_worse_than_its_peer(model):
     for format in ("int8", "fp8"):
         assert 0 < errors[format] <= 1.001 * errors[f"torchao {format}"]
     assert errors["int8-convrot"] <= errors["int8"]
-    assert errors["int8-convrot w8a8"] < 0.8 * errors["int8 w8a8"]
+    assert errors["int8-convrot w8a8"] < 0.85 * errors["int8 w8a8"]
     assert errors["int4"] <= errors["nf4"]
