@@ -14,7 +14,7 @@ from planted import FAULTS, planted
 from safetensors.torch import load_file, save_file
 from torchao.quantization import Int8WeightOnlyConfig
 
-from lowvram_init import LowVramError
+from lowvram_init import LowVramError, OptionError
 from lowvram_init.cli.probes.images import psnr
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.plan import Place
