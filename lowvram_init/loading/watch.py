@@ -38,9 +38,9 @@ class Watch:
         self._mapped = ()
 
     @contextlib.contextmanager
-    def request(self, outputs: bool = True) -> Iterator[None]:
+    def request(self) -> Iterator[None]:
         findings: Findings = {}
-        with self.observing(findings, outputs):
+        with self.observing(findings):
             yield
         self.judge(findings)
 
