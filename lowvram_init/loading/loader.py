@@ -20,6 +20,7 @@ from lowvram_init.loading.kernels import choose_kernels, install_kernels
 from lowvram_init.loading.layout import file_ranges, final_tensors
 from lowvram_init.loading.placements import Placements, place_weights
 from lowvram_init.loading.planner import LoadPlan, place, plan_load
+from lowvram_init.loading.recompiles import count_kinds_of_block
 from lowvram_init.loading.report import Report, report_components, worst_losses
 from lowvram_init.loading.runtime import RuntimeConfig
 from lowvram_init.loading.watch import Watch
@@ -85,6 +86,7 @@ class Loader:
         components = report_components(model, placements, kernels)
         install_kernels(model, kernels)
         install_heads(model, self._device)
+        count_kinds_of_block(model)
         with phase("place"):
             tenant, requests = self._start_offloading(planned, placements, pinning, cap, held)
         watch = self._watch(model, placements, streams=requests is not None)

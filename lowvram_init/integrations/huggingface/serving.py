@@ -14,6 +14,7 @@ from lowvram_init.integrations.huggingface import peft_fusion
 from lowvram_init.integrations.libraries import Explained
 from lowvram_init.integrations.requests import read_request
 from lowvram_init.loading.loader import LoadResult
+from lowvram_init.loading.recompiles import raised_recompile_limit
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Model
 from lowvram_init.offload import tenants
@@ -100,7 +101,7 @@ def _served_class(base: Any) -> type:
         request = read_request(bound.arguments, loaded.plan.request or Request(1024, 1024), self)
 
         def attempt() -> Any:
-            with loaded.watch.request():
+            with loaded.watch.request(), raised_recompile_limit():
                 return base.__call__(self, *map(_own, args), **{name: _own(value) for name, value in kwargs.items()})
 
         with tenants.LOCK:  # the scheduler is shared, and so may the generator be, whose state is taken next

@@ -28,6 +28,7 @@ from lowvram_init.integrations.requests import read_request
 from lowvram_init.loading.cache import rebuilding_damaged_entries
 from lowvram_init.loading.loader import Loader, LoadResult
 from lowvram_init.loading.planner import LoadPlan
+from lowvram_init.loading.recompiles import raised_recompile_limit
 from lowvram_init.loading.watch import Findings
 from lowvram_init.model.kinds import Grain, Role
 from lowvram_init.model.model import Model
@@ -194,7 +195,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
             yield
             return
         try:
-            with self.loaded.watch.observing(findings, outputs):
+            with self.loaded.watch.observing(findings, outputs), raised_recompile_limit():
                 yield
             if is_over():
                 self.loaded.watch.judge(findings)
