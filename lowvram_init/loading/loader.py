@@ -47,6 +47,7 @@ from lowvram_init.system.sizes import MIB, mib
 class LoadResult:
     """What a finished load leaves for its integration."""
 
+    device: torch.device
     plan: Plan
     report: Report
     requests: RequestMemoryManager | None  # None where there is no card, or no pipeline
@@ -95,7 +96,7 @@ class Loader:
             components, *peaks, time.perf_counter() - self._started, worst_losses(model, errors), model.notes
         )
         logger.info("%s", report)
-        return LoadResult(planned.plan, report, requests, cap, tenant, watch)
+        return LoadResult(self._device, planned.plan, report, requests, cap, tenant, watch)
 
     def _prepare_card(self, planned: LoadPlan, cap: allocator.Cap) -> int:
         """Evict idle models as far as this one needs. Gives what the process holds besides, and cannot evict."""

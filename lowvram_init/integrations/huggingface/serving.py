@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lowvram_init.errors import UnsupportedError
+from lowvram_init.integrations.attention import fused_attention
 from lowvram_init.integrations.huggingface import peft_fusion
 from lowvram_init.integrations.libraries import Explained
 from lowvram_init.integrations.requests import read_request
@@ -101,7 +102,7 @@ def _served_class(base: Any) -> type:
         request = read_request(bound.arguments, loaded.plan.request or Request(1024, 1024), self)
 
         def attempt() -> Any:
-            with loaded.watch.request(), raised_recompile_limit():
+            with loaded.watch.request(), raised_recompile_limit(), fused_attention(loaded.device):
                 return base.__call__(self, *map(_own, args), **{name: _own(value) for name, value in kwargs.items()})
 
         with tenants.LOCK:  # the scheduler is shared, and so may the generator be, whose state is taken next

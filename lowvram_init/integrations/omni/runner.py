@@ -20,6 +20,7 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import exported
 from lowvram_init.errors import BudgetError, CheckpointError, NonFiniteError, UnsupportedError
 from lowvram_init.integrations import seams
+from lowvram_init.integrations.attention import fused_attention
 from lowvram_init.integrations.huggingface.components import open_checkpoints
 from lowvram_init.integrations.omni import closing, entry, graphs, lora, offload, settings, sleep
 from lowvram_init.integrations.omni.build import build, move_tables
@@ -195,7 +196,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
             yield
             return
         try:
-            with self.loaded.watch.observing(findings, outputs), raised_recompile_limit():
+            with self.loaded.watch.observing(findings, outputs), raised_recompile_limit(), fused_attention(self.device):
                 yield
             if is_over():
                 self.loaded.watch.judge(findings)
