@@ -84,6 +84,7 @@ class Loader:
         with phase("pin"):
             placements, pinning = place_weights(planned, self._device)
         errors, host_peak = self._read_weights(planned, placements)
+        allocator.release_workspaces(self._device)
         components = report_components(model, placements, kernels)
         install_kernels(model, kernels)
         install_heads(model, self._device)
@@ -184,6 +185,7 @@ class Loader:
                 if not tensor.is_meta:  # only what can be read again: the user may have passed modules in
                     tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu")
             traceback.clear_frames(error.__traceback__)
+            allocator.release_workspaces(self._device)
             allocator.release_cache(self._device)
             allocator.release_pinned_cache(self._device)
             cap.lift()

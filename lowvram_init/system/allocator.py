@@ -55,6 +55,12 @@ def release_cache(device: torch.device) -> None:
         torch.accelerator.empty_cache()
 
 
+def release_workspaces(device: torch.device) -> None:
+    """cuBLAS keeps one for each thread that has multiplied, even after the thread ends. It makes them again."""
+    if device.type == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 def gaps(device: torch.device) -> int:
     """Reserved memory that no tensor uses. After `release_cache`, all of it shares a page with one."""
     return reserved(device) - allocated(device)
