@@ -13,6 +13,7 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import UnsupportedError
+from lowvram_init.integrations.huggingface.hub_kernels import drop_hub_kernels
 from lowvram_init.model.assembly import BuildContext
 from lowvram_init.model.checkpoints import read_whole
 from lowvram_init.model.model import WeightSlice
@@ -72,13 +73,15 @@ def _transformers_model(
     from transformers import GenerationConfig, PreTrainedConfig
 
     folder = repository.folder / subfolder
-    repository.read_json(folder / "config.json")  # for our error, if it is unreadable
+    stored = repository.read_json(folder / "config.json")  # first, for our error if it is unreadable
+    asked = dict(overrides)
     readable = repository.readable_folder / subfolder
     config = overrides.pop("config", None)
     if isinstance(config, PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
         config, overrides = cls.config_class.from_pretrained(readable, return_unused_kwargs=True, **overrides)
+    drop_hub_kernels(config, stored, asked)
     config.name_or_path = repository.name
     dtype = dtype or config.dtype or stored_dtype(checkpoint)
     model = cls._from_config(config, dtype=dtype, **{k: v for k, v in overrides.items() if k != "name_or_path"})
@@ -156,6 +159,7 @@ def _load_ordinarily(
         model, found = type(skeleton).from_pretrained(
             repository.readable_folder / subfolder, config=skeleton.config, dtype=skeleton.config.dtype,
             variant=variant, use_safetensors=True, output_loading_info=True,
+            use_kernels=False,  # transformers 5.27 downloads kernels from the Hub by default
         )  # fmt: skip
     for name in sorted(found["missing_keys"]):
         context.audit.missing(repository.folder / subfolder, name)
