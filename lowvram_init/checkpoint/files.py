@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import functools
 import mmap
 import os
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     import torch
 
 DOWNLOAD_AGAIN = "Download the file again."
+_BLOCK = 4096  # O_DIRECT wants the address, the offset and the length to be multiples of the disk's block.
+DIRECT_PADDING = 3 * _BLOCK  # Aligning each of the three takes less than a block.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
@@ -31,8 +34,8 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 class _Descriptor:
     """Closed with its last reference, so that no thread loses it in mid-read."""
 
-    def __init__(self, path: Path) -> None:
-        self.number = os.open(path, os.O_RDONLY)
+    def __init__(self, path: Path, flags: int = 0) -> None:
+        self.number = os.open(path, os.O_RDONLY | flags)
         weakref.finalize(self, os.close, self.number)
         os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
@@ -52,6 +55,8 @@ class WeightFile:
         self._download, self._read_remote = download, read_remote
         self._identity = None if download else _identity(path.stat())
         self._held: _Descriptor | None = None
+        self._direct: _Descriptor | None = None
+        self._refuses_direct = False
         self._mapping: mmap.mmap | None = None
         # What its source knows of it:
         self.best_mapped = False  # its bytes are final, so weights that are off the card should stay in it
@@ -98,6 +103,39 @@ class WeightFile:
         if self.is_held:
             self.check_unchanged()
         self.verify(offset, len(buffer), buffer)
+
+    def read_direct(self, window: memoryview, offset: int, count: int) -> int:
+        """Read past the page cache where the system allows it. Gives the place in `window` at which the bytes start.
+
+        `window` is `DIRECT_PADDING` longer than `count`.
+        """
+        aligned = -ctypes.addressof(ctypes.c_char.from_buffer(window)) % _BLOCK
+        lead = offset % _BLOCK
+        length = -(-(lead + count) // _BLOCK) * _BLOCK
+        got = self._try_direct(window[aligned : aligned + length], offset - lead)
+        start = aligned + lead
+        data = window[start : start + count]
+        if got < lead + count:  # An ordinary read either gets them, or says what is wrong with the file.
+            self._read_unchecked(data, offset)
+        self.check_unchanged()
+        self.verify(offset, count, data)
+        return start
+
+    def _try_direct(self, buffer: memoryview, offset: int) -> int:
+        """How many bytes it read, which is fewer at the end of the file, and none after an error."""
+        if self._refuses_direct:
+            return 0
+        try:
+            if self._direct is None:
+                # The file's name may be gone by now, or be another file's.
+                opened = self._descriptor()
+                self._direct = _Descriptor(Path(f"/proc/self/fd/{opened.number}"), os.O_DIRECT)
+            descriptor = self._direct
+            return os.preadv(descriptor.number, [buffer], offset)
+        except OSError as error:
+            # The file system refuses with EINVAL, and memory that a driver has mapped can give EFAULT.
+            self._refuses_direct = self._direct is None or error.errno in (errno.EINVAL, errno.EFAULT)
+            return 0
 
     def verify(self, offset: int, count: int, data: memoryview | None = None) -> None:
         """Hold these bytes against the file's checksums, if it has any. `data` has them, where they were just read."""

@@ -1,5 +1,6 @@
 """One thread's work with a card: it reads the next chunk while the last goes up, is quantized and comes down."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,11 +10,11 @@ from torch import Tensor
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.loading.host_worker import HostWorker, as_matrix
 from lowvram_init.loading.jobs import Chunk, own_columns, relative_error
-from lowvram_init.loading.streams import Mark, Queue, Streams
 from lowvram_init.offload.segments import PinnedTensor
 from lowvram_init.quant.formats import Format
 from lowvram_init.system import allocator, huge_pages
 from lowvram_init.system.sizes import MIB
+from lowvram_init.system.streams import Mark, Queues
 
 FINDINGS = 3  # for each job: the magnitudes of its least and its greatest value, and its relative error
 _LARGEST_PINNED_STAGE = 64 * MIB  # a larger chunk is a whole computed tensor, and rare
@@ -28,9 +29,14 @@ class _Buffer:
 class CardWorker:
     """Queues chunks on its streams. It waits only to use a host buffer again, for the copy out of that buffer."""
 
-    def __init__(self, device: torch.device, streams: Streams, host: HostWorker) -> None:
-        self._device, self.streams, self._host = device, streams, host
+    def __init__(self, device: torch.device, up: Queues, down: Queues, host: HostWorker) -> None:
+        self._device, self.up, self._down, self._host = device, up, down, host
+        self._compute = torch.accelerator.current_stream(device)
         self.release()
+
+    def computing(self) -> contextlib.AbstractContextManager[object]:
+        """A new thread starts on the default stream, and the load may have been called on another."""
+        return self._compute
 
     def release(self) -> None:
         """No stream may still be using its memory."""
@@ -42,12 +48,12 @@ class CardWorker:
 
     def begin(self) -> None:
         """The targets may have been other tensors' memory, or be waiting for their zeros."""
-        self.streams.wait(Queue.UP, self.streams.mark(Queue.COMPUTE))
+        self.up.copies_wait(self.up.mark_compute())
 
     def end(self) -> None:
         """From here on, the compute stream comes after all of this worker's copies."""
         self._retire_results()
-        self.streams.wait(Queue.COMPUTE, self.streams.mark(Queue.UP))
+        self.up.compute_waits(self.up.mark_copies())
 
     def copy(self, chunk: Chunk) -> None:
         """To a target on the card. The values are checked on the host."""
@@ -86,7 +92,7 @@ class CardWorker:
         self._stages.reverse()
         stage, size = self._stages[0], rows * columns * dtype.itemsize
         if stage.free is not None:
-            self.streams.host_waits(stage.free)
+            self.up.host_waits(stage.free)
         if stage.data is None or stage.data.nbytes < size:
             stage.data = None
             stage.data = _stage_buffer(size)
@@ -97,21 +103,21 @@ class CardWorker:
         if buffer.data is None or buffer.data.nbytes < size:
             buffer.data = None
             buffer.data = torch.empty(size, dtype=torch.uint8, device=self._device)
-            buffer.free = self.streams.mark(Queue.COMPUTE)
+            buffer.free = self.up.mark_compute()
         return as_matrix(buffer.data, rows, columns, dtype)
 
     def _send_up(self, target: Tensor, staged: Tensor) -> Mark:
-        self.streams.copy(Queue.UP, target, staged)
-        self._stages[0].free = self.streams.mark(Queue.UP)
+        self.up.copy(target, staged)
+        self._stages[0].free = self.up.mark_copies()
         return self._stages[0].free
 
     def _pass_up(self, target: Tensor, staged: Tensor) -> None:
         """Through a buffer on the card, for a target with another dtype or layout."""
         arrival = self._on_card(self._arrival, len(staged), staged.shape[1], staged.dtype)
-        self.streams.wait(Queue.UP, self._arrival.free)
-        self.streams.wait(Queue.COMPUTE, self._send_up(arrival, staged))
+        self.up.copies_wait(self._arrival.free)
+        self.up.compute_waits(self._send_up(arrival, staged))
         target.copy_(arrival)
-        self._arrival.free = self.streams.mark(Queue.COMPUTE)
+        self._arrival.free = self.up.mark_compute()
 
     def _store(self, chunk: Chunk, results: Sequence[Tensor]) -> None:
         for target, result in zip(chunk.job.targets, results, strict=True):
@@ -122,23 +128,23 @@ class CardWorker:
             else:
                 chunk.rows_of(target).copy_(result)
         if self._unsent:
-            self._results, self._encoded = [part for _, part in self._unsent], self.streams.mark(Queue.COMPUTE)
+            self._results, self._encoded = [part for _, part in self._unsent], self.up.mark_compute()
         # A copy into pageable memory holds up this thread, so it is left until the next chunk is on its way.
         if isinstance(chunk.job.targets[0], PinnedTensor):
             self._send_down()
 
     def _send_down(self) -> None:
         if self._unsent:
-            self.streams.wait(Queue.DOWN, self._encoded)
+            self._down.copies_wait(self._encoded)
             for target, source in self._unsent:
-                self.streams.copy(Queue.DOWN, target, source)
+                self._down.copy(target, source)
             self._unsent = []
 
     def _retire_results(self) -> None:
         """`record_stream` would free them at no known time, and so lift the bound on scratch memory."""
         if self._results:
             self._send_down()
-            self.streams.wait(Queue.COMPUTE, self.streams.mark(Queue.DOWN))
+            self._down.compute_waits(self._down.mark_copies())
             self._results = ()
 
 

@@ -21,12 +21,12 @@ from lowvram_init.errors import CheckpointError
 from lowvram_init.loading.card_worker import FINDINGS, CardWorker
 from lowvram_init.loading.host_worker import HostWorker
 from lowvram_init.loading.jobs import Chunk, SliceJob
-from lowvram_init.loading.streams import Queue, Streams
 from lowvram_init.model.checkpoints import non_finite
 from lowvram_init.quant.formats import Format
 from lowvram_init.quant.formats.base import DirectEncoder
 from lowvram_init.system import device as devices
 from lowvram_init.system.sizes import MIB
+from lowvram_init.system.streams import Queues
 
 CARD_SCRATCH = 112 * MIB  # for all workers together
 _CPU_CHUNK = 1 << 20  # elements: few enough to stay in the cache between reading and converting
@@ -43,14 +43,14 @@ class ChunkLoader:
         device: torch.device = devices.CPU,
         card_scratch: int = CARD_SCRATCH,
         progress: Callable[[int], object] = lambda count: None,
-        streams: Callable[[torch.device], Streams] = Streams,
+        queues: Callable[[torch.device], Queues] = Queues,
     ) -> None:
         """Rows are quantized on `device`, wherever they are bound for."""
         self._device, self._progress = device, progress
         on_card = device != devices.CPU
         count = max(2, min(len(os.sched_getaffinity(0)), 4 if on_card else _MOST_WORKERS))
         self._hosts = [HostWorker() for _ in range(count)]
-        self._cards = [CardWorker(device, streams(device), host) for host in self._hosts if on_card]
+        self._cards = [CardWorker(device, queues(device), queues(device), host) for host in self._hosts if on_card]
         self._scratch = min(card_scratch, CARD_SCRATCH) // count if on_card else _CPU_CHUNK * Format.scratch_per_weight
         self._errors: list[tuple[str, float]] = []
         self._findings: list[Tensor] = []  # on the card, by job and then by worker
@@ -90,7 +90,7 @@ class ChunkLoader:
         errors, findings, refusals = self._errors, self._findings, self._refusals
         self._errors, self._findings, self._refusals = [], [], []
         if findings:
-            with self._cards[0].streams.computing():
+            with self._cards[0].computing():
                 found = torch.cat(findings).amax(1).tolist()
             for (label, refusal), (least, greatest, error) in zip(refusals, found, strict=True):
                 if not math.isfinite(least + greatest):
@@ -99,7 +99,8 @@ class ChunkLoader:
                     raise refusal
                 errors.append((label, error))
         elif self._cards:
-            self._cards[0].streams.host_waits(self._cards[0].streams.mark(Queue.COMPUTE))
+            with self._cards[0].computing():
+                self._cards[0].up.host_waits(self._cards[0].up.mark_compute())
         return dict(sorted(errors))
 
     def _new_findings(self, jobs: Sequence[SliceJob]) -> dict[SliceJob, Tensor]:
@@ -107,7 +108,7 @@ class ChunkLoader:
         if not (self._cards and encoding):
             return {}
         shape = (len(encoding), len(self._cards), FINDINGS)
-        with self._cards[0].streams.computing():
+        with self._cards[0].computing():
             self._findings.append(torch.zeros(shape, dtype=torch.float32, device=self._device))
         for job in encoding:
             self._refusals.append((job.label, non_finite(job.slice.source, job.label, job.slice.source.dtype)))
@@ -121,7 +122,7 @@ class ChunkLoader:
                     self._errors.append((chunk.job.label, error))
             return
         card = self._cards[index]
-        with card.streams.computing():
+        with card.computing():
             card.begin()
             for chunk in chunks:
                 if chunk.job.format:

@@ -50,7 +50,7 @@ class Courier:
         if bundle := self._waiting.get(index):
             self._lent = bundle.views(self._prefetcher.acquire(bundle))
             self._entries[index].update({name: view for name, (_, view) in self._lent.items()})
-            self._prefetch_after(index, only_pinned=True)
+            self._prefetch_after(index)
 
     def _exit(self, index: int, block: nn.Module, args: object, output: object) -> None:
         if not self._entries:
@@ -65,8 +65,7 @@ class Courier:
             entry.update({name: self._store.spill(value) for name, value in entry.items() if isinstance(value, Tensor)})
         self._prefetch_after(index)
 
-    def _prefetch_after(self, index: int, only_pinned: bool = False) -> None:
-        """Staging other memory holds up the host, so it waits until the block's kernels are queued."""
+    def _prefetch_after(self, index: int) -> None:
         following = next((bundle for own, bundle in self._waiting.items() if own > index), None)
-        if following and (following.pinned or not only_pinned):
+        if following:
             self._prefetcher.prefetch(following)

@@ -1,115 +1,106 @@
 """Copy groups into two card buffers on a side stream, in step with the kernels that read them."""
 
+import contextlib
+import os
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowvram_init.offload.segments import Cargo, FileRange, Segment, copy_bytes
-from lowvram_init.system import allocator, huge_pages
+from lowvram_init.offload import staging
+from lowvram_init.offload.readers import Readers, Upload
+from lowvram_init.offload.segments import Segment, Transfer
 from lowvram_init.system import device as devices
-from lowvram_init.system.sizes import MIB
-
-STAGE_BYTES = 16 * MIB
-Mark = Any  # an event
-
-
-class Queues:
-    """The compute stream, the copy stream and the host: all that the prefetcher asks of the device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._copies = torch.Stream(device)
-
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        with self._copies:
-            target.copy_(source, non_blocking=True)
-
-    def stage(self, target: Tensor, source: Tensor | FileRange, start: int) -> None:
-        copy_bytes(target, source, start)
-
-    def unstage(self, source: Tensor) -> Tensor:
-        """For the host to read."""
-        return source
-
-    def mark_copies(self) -> Mark:
-        return self._copies.record_event()
-
-    def mark_compute(self) -> Mark:
-        return torch.accelerator.current_stream(self._device).record_event()
-
-    def copies_wait(self, mark: Mark) -> None:
-        self._copies.wait_event(mark)
-
-    def compute_waits(self, mark: Mark) -> None:
-        torch.accelerator.current_stream(self._device).wait_event(mark)
-
-    def host_waits(self, mark: Mark) -> None:
-        mark.synchronize()
+from lowvram_init.system.streams import Mark, Queues
 
 
 @dataclass(eq=False)
 class _Slot:
     buffer: Tensor
-    free: Mark  # after this, nothing reads the buffer
-    ready: Mark = None  # after this, the buffer holds `group`
-    group: Cargo | None = None
+    free: Mark  # After this, no kernel reads the buffer.
+    group: Transfer | None = None
+    upload: Upload | None = None  # of `group`
 
 
 class Prefetcher:
-    """Fills one buffer while kernels read the other."""
+    """Fills one card buffer while kernels read the other.
+
+    `prefetch` only hands the group to the readers, so the caller goes on to queue the current block's kernels.
+    `acquire` waits until the group's copies are queued, and makes the compute stream wait for them to end.
+    """
 
     def __init__(self, device: torch.device, queues: Queues | None = None) -> None:
         self._device = device
         self.queues = queues or Queues(device)
-        self._slots: list[_Slot] = []  # the one used last comes first
-        self._stages: list[_Slot] = []
+        self.readers = Readers(device, self.queues)
+        self._slots: list[_Slot] = []  # The one used last comes first.
         self.moved: dict[str, int] = {}  # bytes, by group
+        _living.add(self)
 
     @property
     def nbytes(self) -> int:
         return sum(len(slot.buffer) for slot in self._slots)
 
     def resize(self, size: int) -> None:
-        """Make the buffers `size` bytes long together, and forget what they held."""
+        """Make the buffers `size` bytes long together, and forget what they held and what was read ahead."""
+        self._forget()
+        self.readers.cancel_all()
         if self.nbytes == size:
-            for slot in self._slots:
-                slot.group = None
             return
-        self.queues.host_waits(self.queues.mark_copies())  # a prefetch may still be writing to the old ones
+        self.queues.host_waits(self.queues.mark_copies())  # A prefetch may still be writing to the old ones.
         self._slots = []
         buffers = [torch.empty(size // 2, dtype=torch.uint8, device=self._device) for _ in range(2 if size else 0)]
         # New memory may have been another tensor's, whose kernels are still queued.
         self._slots = [_Slot(buffer, self.queues.mark_compute()) for buffer in buffers]
 
-    def prefetch(self, group: Cargo) -> None:
+    def close(self) -> None:
+        """Give up the card buffers, the ring and the threads, until they are next needed."""
+        self.resize(0)
+        self.readers.close()
+
+    def prefetch(self, group: Transfer) -> None:
         """Start copying into the buffer that was not used last."""
         if any(slot.group is group for slot in self._slots):
             return
         slot = self._slots[1]
-        slot.group = None
-        slot.ready = self._copy_up(slot.buffer, group, after=slot.free)
-        slot.group = group
+        with self._forgetting_on_error():
+            slot.group = None
+            if slot.upload is not None:
+                self.readers.cancel(slot.upload)
+            slot.upload = self._start(group, _places(group, slot.buffer), after=slot.free)
+            slot.group = group
+        self._count(group)
 
-    def bring(self, group: Cargo) -> Tensor:
-        """A buffer of its own that holds `group`, for the kernels that are queued from now on."""
-        buffer = torch.empty(group.nbytes, dtype=torch.uint8, device=self._device)
-        self.queues.compute_waits(self._copy_up(buffer, group, after=self.queues.mark_compute()))
-        return buffer
-
-    def acquire(self, group: Cargo) -> Tensor:
+    def acquire(self, group: Transfer) -> Tensor:
         """The buffer that holds `group`, for the kernels that are queued from now until `release`."""
         self.prefetch(group)
         if self._slots[1].group is group:
             self._slots.reverse()
-        self.queues.compute_waits(self._slots[0].ready)
-        return self._slots[0].buffer
+        slot = self._slots[0]
+        if slot.upload is not None:
+            with self._forgetting_on_error():
+                self.queues.compute_waits(self.readers.finish(slot.upload))
+        return slot.buffer
 
     def release(self) -> None:
         if self._slots:
             self._slots[0].free = self.queues.mark_compute()
+
+    def bring(self, group: Transfer, following: Sequence[Transfer] = ()) -> Tensor:
+        """A buffer of its own that holds `group`, for the kernels that are queued from now on."""
+        buffer = torch.empty(group.nbytes, dtype=torch.uint8, device=self._device)
+        self.fill(group, _places(group, buffer), following)
+        self._count(group)
+        return buffer
+
+    def fill(self, group: Transfer, targets: Sequence[Tensor], following: Sequence[Transfer] = ()) -> None:
+        """Copy each segment into new card memory, for the kernels that are queued from now on."""
+        with self._forgetting_on_error():
+            upload = self._start(group, targets, after=self.queues.mark_compute())
+            self.readers.read_ahead(following)
+            self.queues.compute_waits(self.readers.finish(upload))
 
     def copy_down(self, data: Tensor, segments: Sequence[Segment]) -> None:
         """Into pinned segments. The kernels wait for it: holding `data` through the next block would raise the peak."""
@@ -122,46 +113,50 @@ class Prefetcher:
     def staged_down(self, data: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Its bytes on the host, a part at a time, each with its offset. A part is good until the next is asked for."""
         self.queues.copies_wait(self.queues.mark_compute())
-        for start in range(0, len(data), STAGE_BYTES):
-            part = data[start : start + STAGE_BYTES]
-            staged = self._next_stage().buffer[: len(part)]
-            self.queues.copy(staged, part)
+        stage = staging.stage_buffer()
+        for start in range(0, len(data), len(stage)):
+            part = data[start : start + len(stage)]
+            self.queues.copy(stage[: len(part)], part)
             self.queues.host_waits(self.queues.mark_copies())
-            yield start, self.queues.unstage(staged)
+            yield start, stage[: len(part)]
 
-    def drop_stages(self) -> None:
-        self.queues.host_waits(self.queues.mark_copies())
-        self._stages = []
-
-    def _copy_up(self, buffer: Tensor, group: Cargo, after: Mark) -> Mark:
+    def _start(self, group: Transfer, targets: Sequence[Tensor], after: Mark) -> Upload:
         with devices.profiled(f"transfer.{group.name}"):
             self.queues.copies_wait(after)
-            for offset, data, pinned in group.segments:
-                target = buffer[offset : offset + data.nbytes]
-                if pinned and isinstance(data, Tensor):
-                    self.queues.copy(target, data)
-                else:
-                    self._copy_through_stages(target, data)
+            return self.readers.start(group, targets)
+
+    @contextlib.contextmanager
+    def _forgetting_on_error(self) -> Iterator[None]:
+        """After a failed read or an interrupt, no reader goes on writing, and the next call reads its group again."""
+        try:
+            yield
+        except BaseException:
+            self.resize(self.nbytes)
+            self.queues.compute_waits(self.queues.mark_copies())  # The targets may be about to be freed.
+            raise
+
+    def _count(self, group: Transfer) -> None:
         self.moved[group.name] = self.moved.get(group.name, 0) + group.nbytes
-        return self.queues.mark_copies()
 
-    def _next_stage(self) -> _Slot:
-        self._stages = self._stages or [_Slot(_stage_buffer(), self.queues.mark_copies()) for _ in range(2)]
-        self._stages.reverse()
-        return self._stages[0]
+    def _forget(self) -> None:
+        for slot in self._slots:
+            slot.group = slot.upload = None
 
-    def _copy_through_stages(self, target: Tensor, source: Tensor | FileRange) -> None:
-        """Only pinned memory copies in the background, so pageable bytes and a file's pass through some."""
-        for start in range(0, len(target), STAGE_BYTES):
-            part = target[start : start + STAGE_BYTES]
-            stage = self._next_stage()
-            self.queues.host_waits(stage.free)
-            self.queues.stage(stage.buffer[: len(part)], source, start)
-            self.queues.copy(part, stage.buffer[: len(part)])
-            stage.free = self.queues.mark_copies()
+    def _replace_readers(self) -> None:
+        self._forget()
+        self.readers.abandon()
+        self.readers = Readers(self._device, self.queues)
 
 
-@torch.inference_mode(False)  # it outlives the request
-def _stage_buffer() -> Tensor:
-    pinned = allocator.pinned_bytes(STAGE_BYTES)
-    return huge_pages.empty([STAGE_BYTES], torch.uint8) if pinned is None else pinned
+def _places(group: Transfer, buffer: Tensor) -> list[Tensor]:
+    return [buffer[offset : offset + data.nbytes] for offset, data, _ in group.segments]
+
+
+def _after_fork() -> None:
+    """A child has none of the threads, and would wait for their reads for ever."""
+    for prefetcher in _living:
+        prefetcher._replace_readers()
+
+
+_living: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

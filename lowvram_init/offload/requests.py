@@ -114,7 +114,7 @@ class RequestMemoryManager:
     def finish(self) -> None:
         """Restore the planned placement, and give back what the request left in the caches."""
         self._in_progress = None
-        self._workspace.spill.release(self._room.device)
+        self._workspace.spill.prefetcher.close()
         self._room.restore()
 
     def _begin(self, job: _Job) -> None:

@@ -16,9 +16,12 @@ from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.state import OffloadState, never_fetched
 from lowvram_init.planning.turns import transit_bytes
 from lowvram_init.system import device as devices
+from lowvram_init.system import host_memory
 from lowvram_init.system.shortage import suppress_shortage
 
 _MOST_BORROWED = 2  # an operator may take weights of two groups
+_MOST_AHEAD = 16  # groups that the readers are told of
+_CACHEABLE = 0.8  # of the available memory: a loop that is a little too large for the page cache never hits it
 
 
 class Residency:
@@ -113,18 +116,20 @@ class Residency:
             try:
                 with suppress_shortage():  # another program may have taken some
                     while self._evicted:
-                        self._evicted[-1].restore()
+                        self._restore(self._evicted[-1], following=self._evicted[-2::-1])
                         self._evicted.pop()
             finally:
+                self.prefetcher.close()
                 self._rewire()
 
     def start_turn(self, groups: Sequence[OffloadState], transit: int) -> None:
         """Keep these offloaded `groups` on the card until `end_turn`, and make buffers for the others."""
         with self._lock, torch.inference_mode(False), torch.no_grad():
             self.prefetcher.resize(transit)
-            for group in groups:
+            self._share_page_cache()
+            for index, group in enumerate(groups):
                 try:
-                    group.restore_in(self.prefetcher.bring(group))
+                    group.restore_in(self.prefetcher.bring(group, following=groups[index + 1 :]))
                 except BaseException:
                     group.unbind()  # or its buffer would stay on the card, with nobody to free it
                     raise
@@ -132,12 +137,31 @@ class Residency:
 
     def end_turn(self) -> None:
         with self._lock, torch.inference_mode(False), torch.no_grad():
+            while self._running:  # PyTorch skips a block's last hook after a KeyboardInterrupt.
+                self._leave()
             self.return_borrowed()
             while self._restored:
                 self._restored[-1].offload()
                 self._restored.pop()
-            self.prefetcher.resize(0)
+            self.prefetcher.close()
             self._last = None
+
+    def _restore(self, group: OffloadState, keep_copy: bool = False, following: Sequence[OffloadState] = ()) -> None:
+        group.restore(keep_copy, functools.partial(self.prefetcher.fill, group, following=following))
+
+    def _share_page_cache(self) -> None:
+        """Leave to the page cache as many groups as it can keep, and have the others read past it.
+
+        Those that are read in every step come first, and among them those that are the last to be restored.
+        """
+        in_files = [group for group in self.groups if group.in_files]
+        if not in_files:
+            return
+        in_every_step = {group for sequence, looping in self._sequences if looping for group in sequence}
+        room = _CACHEABLE * host_memory.available()
+        for group in sorted(in_files, key=lambda group: group not in in_every_step):
+            room -= sum(stored.nbytes for stored in group.in_files)
+            group.direct = room < 0
 
     def _borrow(self, group: OffloadState, operator: str) -> bool:
         """Somebody needs a weight's values outside its block's call. It stays until another group is needed."""
@@ -146,7 +170,7 @@ class Residency:
                 return False
             if group.offloaded:
                 self.return_borrowed(keep=_MOST_BORROWED - 1)
-                group.restore(keep_copy=True)
+                self._restore(group, keep_copy=True)
                 self._borrowed.append(group)
             return True
 
@@ -172,6 +196,7 @@ class Residency:
                 group.on_use = never_fetched
                 for handle in self._hooks.pop(group, ()):
                     handle.remove()
+        self._share_page_cache()
         self._next = {}
         for sequence, looping in self._sequences:
             streamed = [group for group in sequence if group in self._hooks and group.kind.streams]
@@ -199,20 +224,21 @@ class Residency:
         if last in self._next and last is not group and self._sequence_of[last] == self._sequence_of[group]:
             self._next[last] = group
 
-    def _following(self, group: OffloadState) -> OffloadState | None:
-        """The next group that has to be copied."""
+    def _following(self, group: OffloadState) -> Iterator[OffloadState]:
+        """The groups that have to be copied after this one, in order, until the order comes round."""
+        seen = {group}
         following = self._next.get(group)
-        for _ in self._next:
-            if following is None or following.offloaded:
-                break
+        while following is not None and following not in seen:
+            seen.add(following)
+            if following.offloaded:
+                yield following
             following = self._next.get(following)
-        return following if following and following.offloaded else None
 
-    def _prefetch_after(self, group: OffloadState, only_pinned: bool = False) -> None:
-        following = self._following(group)
-        fits = following is not None and transit_bytes([following.nbytes]) <= self.prefetcher.nbytes
-        if following is not None and fits and (following.pinned or not only_pinned):
-            self.prefetcher.prefetch(following)
+    def _prefetch_after(self, group: OffloadState) -> None:
+        following = list(itertools.islice(self._following(group), _MOST_AHEAD))
+        if following and transit_bytes([following[0].nbytes]) <= self.prefetcher.nbytes:
+            self.prefetcher.prefetch(following.pop(0))
+        self.prefetcher.readers.read_ahead(following)
 
     def _enter(self, group: OffloadState, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         self._lock.acquire()  # until `_exit`: there are only two buffers for all threads
@@ -223,29 +249,31 @@ class Residency:
             return None
         with torch.inference_mode(False):
             if group.kind is Kind.TABLE:
+                for stored in group.in_files:
+                    self.prefetcher.readers.verify(stored)
                 group.bind_on_host()
                 return tuple(ids.cpu() for ids in args)
             if transit_bytes([group.nbytes]) > self.prefetcher.nbytes:  # outside a request
                 self.prefetcher.resize(transit_bytes([group.nbytes]))
             group.bind(self.prefetcher.acquire(group))
-            self._prefetch_after(group, only_pinned=True)
+            self._prefetch_after(group)
         return None
 
     def _exit(self, group: OffloadState, module: nn.Module, args: Any, output: Any) -> Any:
         if self._running[-1:] != [(threading.get_ident(), group)]:  # an earlier hook raised
             return None
+        is_on_host = group.offloaded and group.kind is Kind.TABLE
+        self._leave()
+        return output.to(group.device) if is_on_host and output is not None else None
+
+    def _leave(self) -> None:
+        """End the call of the group that entered last."""
+        _, group = self._running[-1]
         try:
-            if not group.offloaded:
-                return None
-            group.unbind()
-            if group.kind is Kind.TABLE:
-                return None if output is None else output.to(group.device)
-            self.prefetcher.release()
-            # Staging pageable memory holds up the host, so it waits until this block's kernels are queued.
-            if output is not None:
-                with torch.inference_mode(False):
-                    self._prefetch_after(group)
-            return None
+            if group.offloaded:
+                group.unbind()
+                if group.kind.streams:
+                    self.prefetcher.release()
         finally:
             self._running.pop()
             self._lock.release()

@@ -91,6 +91,7 @@ class Room:
         finally:
             self._cap.set(self.limit)
             allocator.release_cache(self.device)
+            allocator.release_pinned_cache(self.device)  # The readers' ring and the spilled cache were there.
             host_memory.trim()
 
     def _short_of_restoring(self) -> int:

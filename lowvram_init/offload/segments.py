@@ -31,11 +31,12 @@ class Segment(NamedTuple):
     pinned: bool = False
 
 
-class Cargo(Protocol):
+class Transfer(Protocol):
     """What the prefetcher can bring to the card."""
 
     name: str
     nbytes: int
+    direct: bool  # Its files are read past the page cache.
 
     @property
     def segments(self) -> Sequence[Segment]: ...

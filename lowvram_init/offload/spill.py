@@ -17,7 +17,7 @@ from lowvram_init.checkpoint.files import memory_of
 from lowvram_init.errors import BudgetError
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.segments import Segment, aligned, pinned_segments
-from lowvram_init.system import allocator, host_memory, huge_pages
+from lowvram_init.system import host_memory, huge_pages
 from lowvram_init.system.sizes import GIB
 
 _LEAST_AVAILABLE = 2 * GIB  # of the host, whatever the budget says: other programs may have grown since the load
@@ -91,7 +91,7 @@ class Bundle:
     """The spilled values of a mapping, in one flat layout for the prefetcher."""
 
     def __init__(self, name: str, values: Mapping[str, object]) -> None:
-        self.name, self.nbytes = name, 0
+        self.name, self.nbytes, self.direct = name, 0, False
         self.segments: list[Segment] = []
         self._parts: dict[str, tuple[Spilled, int]] = {}
         for key, value in values.items():
@@ -101,7 +101,6 @@ class Bundle:
                     start = self.nbytes + index * value.row_bytes
                     self.segments += [segment._replace(offset=start + segment.offset) for segment in row.segments]
                 self.nbytes += aligned(len(value.rows) * value.row_bytes)
-        self.pinned = all(segment.pinned for segment in self.segments)
 
     def views(self, buffer: Tensor) -> dict[str, tuple[Spilled, Tensor]]:
         """Each value, and the tensor that it stands for, in a card buffer that holds the layout."""
@@ -119,11 +118,9 @@ class SpillStore:
         """`room` gives the host memory that it may take in all, and how much of that it may pin."""
         self.prefetcher, self._room, self._folder = prefetcher, room, folder
         self.held: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # each row's bytes on the host
-        self._was_used = False
 
     def spill(self, tensor: Tensor) -> Spilled:
         """Kernels that are queued from now on may reuse its memory."""
-        self._was_used = True
         data = tensor.contiguous().view(-1).view(torch.uint8).view(len(tensor), tensor[0].nbytes)
         most, most_pinned = self._room()
         wanted = sum(self.held.values()) + data.nbytes
@@ -132,13 +129,6 @@ class SpillStore:
         else:
             rows = [self._to_host(row, pin=wanted <= most_pinned) for row in data]
         return Spilled(self, rows, tensor.shape[1:], tensor.dtype)
-
-    def release(self, device: torch.device) -> None:
-        """After a request: unlock the pinned memory that it used."""
-        if self._was_used:
-            self.prefetcher.drop_stages()
-            allocator.release_pinned_cache(device)
-            self._was_used = bool(self.held)  # an error's traceback may hold some until later
 
     def _to_host(self, data: Tensor, pin: bool) -> _Row:
         if pin and (segments := pinned_segments(len(data))):

@@ -44,7 +44,7 @@ class OffloadState:
         self.tensors = [tensor for tensor, _ in held]
         self.stored = [stored for _, stored in held]
         self.segments: list[Segment] = []
-        self.pinned = self.offloaded = False
+        self.pinned = self.offloaded = self.direct = False
         self.on_use: Callable[[OffloadState, str], bool] = never_fetched
         self._digests: list[object] = []  # of the tensors on the card, where a copy off it may still be good
         self._buffer: tuple[Tensor, object] | None = None  # that it was restored into, and its state then
@@ -65,6 +65,11 @@ class OffloadState:
         self._offsets, self.nbytes = flat_layout(like.nbytes for like in self._likes)
         # The anonymous memory that being offloaded takes.
         self.host_cost = sum(like.nbytes for like, stored in zip(self._likes, self.stored, strict=True) if not stored)
+
+    @property
+    def in_files(self) -> list[StoredTensor]:
+        """The ranges of files that bringing it to the card reads."""
+        return [segment.data for segment in self.segments if isinstance(segment.data, StoredTensor)]
 
     def _keep(self, copies: Sequence[Tensor | StoredTensor]) -> None:
         self.segments = [Segment(offset, copy) for offset, copy in zip(self._offsets, copies, strict=True)]
@@ -91,9 +96,16 @@ class OffloadState:
         if was_pinned:
             self.pin()
 
-    def restore(self, keep_copy: bool = False) -> None:
-        """With `keep_copy`, offloading it again costs nothing unless it has changed."""
-        copies = [self.host_tensor(index).to(self.device) for index in range(len(self.tensors))]
+    def restore(self, keep_copy: bool = False, fill: Callable[[list[Tensor]], None] | None = None) -> None:
+        """With `keep_copy`, offloading it again costs nothing unless it has changed.
+
+        `fill` copies each segment into its bytes on the card, so that this thread need not read them.
+        """
+        if fill is None or self.pinned:
+            copies = [self.host_tensor(index).to(self.device) for index in range(len(self.tensors))]
+        else:
+            copies = [torch.empty_like(like, device=self.device) for like in self._likes]
+            fill([_flat(copy) for copy in copies])
         self._digests = _digests(copies) if keep_copy or any(self.stored) else []
         for tensor, copy in zip(self.tensors, copies, strict=True):
             placeholders.put_back(tensor, copy)

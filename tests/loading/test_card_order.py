@@ -21,13 +21,14 @@ from torch.utils._pytree import tree_leaves
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Location, open_checkpoint
 from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.loading.card_worker import CardWorker
 from lowvram_init.loading.chunks import ChunkLoader
 from lowvram_init.loading.jobs import SliceJob
-from lowvram_init.loading.streams import Queue, Streams
 from lowvram_init.model.model import Box, WeightSlice
 from lowvram_init.offload.segments import PinnedTensor, flat_layout, pinned_segments
 from lowvram_init.quant.formats import INT8
 from lowvram_init.system import allocator
+from lowvram_init.system.streams import Queues
 
 pytestmark = pytest.mark.long
 ROWS, COLUMNS = 48, 96
@@ -102,12 +103,11 @@ class Operators(TorchDispatchMode):
         return result
 
 
-class Recording(Streams):
+class Recording(Queues):
     """It ignores the wait that is `dropped`: a function's name, and who waits there."""
 
-    def __init__(self, ledger, worker, dropped):
-        self.ledger, self.dropped, self.host = ledger, dropped, ("host", worker)
-        self.queues = {Queue.UP: ("up", worker), Queue.COMPUTE: COMPUTE, Queue.DOWN: ("down", worker)}
+    def __init__(self, ledger, queue, dropped):
+        self.ledger, self.queue, self.dropped, self.host = ledger, queue, dropped, ("host", queue[1])
 
     @contextlib.contextmanager
     def computing(self):
@@ -116,24 +116,35 @@ class Recording(Streams):
         with Operators(self.ledger):
             yield
 
-    def copy(self, queue, target, source):
+    def copy(self, target, source):
         assert target.is_contiguous() and source.is_contiguous() and target.dtype == source.dtype
-        self.ledger.use(self.queues[queue], source, False)
-        self.ledger.use(self.queues[queue], target, True)
+        self.ledger.use(self.queue, source, False)
+        self.ledger.use(self.queue, target, True)
         with _disable_current_modes():
             target.copy_(source)
 
     def mark(self, queue):
         with self.ledger.lock:
-            return self.ledger.clock(self.queues[queue]).copy()
+            return self.ledger.clock(queue).copy()
 
     def wait(self, queue, mark):
-        if self.dropped != (sys._getframe(1).f_code.co_name, queue.value):
-            self.ledger.join(self.queues[queue], mark)
+        if self.dropped != (sys._getframe(2).f_code.co_name, queue[0]):
+            self.ledger.join(queue, mark)
+
+    def mark_copies(self):
+        return self.mark(self.queue)
+
+    def mark_compute(self):
+        return self.mark(COMPUTE)
+
+    def copies_wait(self, mark):
+        self.wait(self.queue, mark)
+
+    def compute_waits(self, mark):
+        self.wait(COMPUTE, mark)
 
     def host_waits(self, mark):
-        if self.dropped != (sys._getframe(1).f_code.co_name, "host"):
-            self.ledger.join(self.host, mark)
+        self.wait(self.host, mark)
 
 
 def record_reads(ledger, monkeypatch):
@@ -166,9 +177,11 @@ def run(card, tmp_path, monkeypatch, dropped=None):
     """Each job as a component of its own, and then all as one. The caller reads the targets after each."""
     save_file({"weight": VALUES}, tmp_path / "model.safetensors")
     stored, ledger = open_checkpoint(Location(Repository(tmp_path)))["weight"], Ledger()
-    ledger.thread.host, workers = ("host", 0), iter(range(8))
+    ledger.thread.host = ("host", 0)
+    queues = (Recording(ledger, (way, worker), dropped) for worker in range(8) for way in ("up", "down"))
+    monkeypatch.setattr(CardWorker, "computing", lambda worker: worker.up.computing())
     record_reads(ledger, monkeypatch)
-    chunks = ChunkLoader(card, 8 * 9 * COLUMNS, streams=lambda device: Recording(ledger, next(workers), dropped))
+    chunks = ChunkLoader(card, 8 * 9 * COLUMNS, queues=lambda device: next(queues))
     with Operators(ledger):
         first, second = make_jobs(stored, card), make_jobs(stored, card)
     for component in (*([pair] for pair in first), second):

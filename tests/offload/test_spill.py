@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lowvram_init import BudgetError, load_pipeline
-from lowvram_init.offload import prefetcher
+from lowvram_init.offload import staging
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.spill import Bundle, SpillStore
 from lowvram_init.system import allocator, host_memory
@@ -39,7 +39,7 @@ def fetched(spilled):
 @pytest.mark.parametrize("home", ROOMS)
 @pytest.mark.parametrize("shape", [(3, 37, 2, 5), (3, 37, 2, 1)])
 def test_rows_come_back_as_they_were_split_and_joined(home, shape, store_with, card, monkeypatch):
-    monkeypatch.setattr(prefetcher, "STAGE_BYTES", 100)
+    monkeypatch.setattr(staging, "STAGE_BYTES", 100)
     values = torch.randn(shape).bfloat16().transpose(1, 3).contiguous().transpose(1, 3)
     spilled = store_with(ROOMS[home]).spill(values.to(card))
     assert home_of(spilled) == home

@@ -1,11 +1,13 @@
 """The order of copies and kernels, which the software card hides by running everything at once.
 
 A recording stand-in gives the host and each stream a vector clock. Two accesses to the same memory, one of them a
-write, must be ordered by waits: whatever is not, a real GPU may run at the same time.
+write, must be ordered by waits: whatever is not, a real GPU may run at the same time. The reader threads share
+the host's clock, since what one of them has waited for is over for all.
 """
 
 import inspect
 import random
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,25 +15,33 @@ import pytest
 import torch
 
 from lowvram_init.model.model import Traits
-from lowvram_init.offload import prefetcher as prefetcher_module
-from lowvram_init.offload.prefetcher import Prefetcher, Queues
+from lowvram_init.offload import readers, staging
+from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.residency import Residency
 from lowvram_init.offload.savers.base import Workspace
 from lowvram_init.offload.savers.cache_spill import CacheSpill
 from lowvram_init.offload.spill import SpillStore
 from lowvram_init.offload.state import HeldTensor, OffloadState
 from lowvram_init.system import allocator, host_memory
+from lowvram_init.system.streams import Queues
 
 
 class Recording(Queues):
     def __init__(self):
         self.clocks = {name: {"host": 0, "copies": 0, "compute": 0} for name in ("host", "copies", "compute")}
         self.accesses, self.races, self.overlaps = [], [], 0
+        self.lock = threading.RLock()
+        Recording.latest = self
 
     def join(self, queue, mark):
-        self.clocks[queue] = {name: max(time, mark[name]) for name, time in self.clocks[queue].items()}
+        with self.lock:
+            self.clocks[queue] = {name: max(time, mark[name]) for name, time in self.clocks[queue].items()}
 
     def touch(self, queue, tensor, writes):
+        with self.lock:
+            self.note(queue, tensor, writes)
+
+    def note(self, queue, tensor, writes):
         self.join(queue, self.clocks["host"])  # the host has queued it
         self.clocks[queue][queue] += 1
         start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
@@ -47,14 +57,6 @@ class Recording(Queues):
         self.touch("copies", source, False)
         self.touch("copies", target, True)
         target.copy_(source)
-
-    def stage(self, target, source, start):
-        self.touch("host", target, True)
-        super().stage(target, source, start)
-
-    def unstage(self, source):
-        self.touch("host", source, False)
-        return source
 
     def mark_copies(self):
         return dict(self.clocks["copies"])
@@ -72,6 +74,25 @@ class Recording(Queues):
         self.join("host", mark)
 
 
+@pytest.fixture(autouse=True)
+def recorded_stages(monkeypatch):
+    """What the host writes into a stage and reads out of one. The ring is short, so that its stages are reused."""
+    read_piece, staged_down = staging.read_piece, Prefetcher.staged_down
+
+    def write(piece, stage):
+        Recording.latest.touch("host", stage[piece.window], True)
+        return read_piece(piece, stage)
+
+    def read(prefetcher, data):
+        for start, part in staged_down(prefetcher, data):
+            prefetcher.queues.touch("host", part, False)
+            yield start, part
+
+    monkeypatch.setattr(staging, "read_piece", write)
+    monkeypatch.setattr(Prefetcher, "staged_down", read)
+    monkeypatch.setattr(readers, "STAGES", 5)
+
+
 class Block(torch.nn.Linear):
     def forward(self, x):
         for parameter in self.parameters():
@@ -83,7 +104,7 @@ class Block(torch.nn.Linear):
 
 def run(queues, card, pinned, monkeypatch):
     """Blocks in order, then skipped and repeated as a cache would, with failures and evictions in between."""
-    monkeypatch.setattr(prefetcher_module, "STAGE_BYTES", 512)
+    monkeypatch.setattr(staging, "STAGE_BYTES", 512)
     blocks = [Block(16, 16 + 8 * (i % 2), device=card).requires_grad_(False) for i in range(6)]
     for block in blocks:
         block.queues = queues
@@ -102,6 +123,7 @@ def run(queues, card, pinned, monkeypatch):
                 blocks[rng.randrange(6)](x * float("nan"))
             residency.evict(1 << 20) or residency.restore()
         assert torch.equal(blocks[index](x), expected[index])
+    residency.end_turn()
     return queues
 
 
@@ -125,6 +147,21 @@ def test_no_block_is_read_early_and_no_buffer_is_reused_early(memory, card, monk
 def test_the_stand_in_notices_each_missing_wait(dropped, race, card, monkeypatch):
     monkeypatch.setattr(Recording, dropped, lambda self, mark: None)
     assert race in run(Recording(), card, False, monkeypatch).races
+
+
+def test_the_stand_in_notices_kernels_that_wait_for_only_the_first_copies(card, monkeypatch):
+    """The mark that the caller makes comes before the copies that the readers queue."""
+    start = readers.Readers.start
+
+    def start_and_keep_the_mark(self, transfer, targets):
+        mark = Recording.latest.mark_copies()
+        upload = start(self, transfer, targets)
+        upload.done.wait()
+        upload.ready = mark
+        return upload
+
+    monkeypatch.setattr(readers.Readers, "start", start_and_keep_the_mark)
+    assert ("copies", "compute") in run(Recording(), card, False, monkeypatch).races
 
 
 class CachingDit(torch.nn.Module):
@@ -194,7 +231,7 @@ ROOMS = {"pinned": (1 << 20, 1 << 20), "ordinary": (1 << 20, 0), "file": (0, 0)}
 
 @pytest.fixture
 def small_stages(monkeypatch):
-    monkeypatch.setattr(prefetcher_module, "STAGE_BYTES", 256)
+    monkeypatch.setattr(staging, "STAGE_BYTES", 256)
     monkeypatch.setattr(host_memory, "available", lambda: 1 << 40)
 
 
@@ -217,11 +254,11 @@ def test_a_group_for_a_turn_is_brought_in_order(memory, card, tmp_path, small_st
         (spill, "pinned", "copy_down", "compute_waits", ("copies", "compute")),
         (spill, "ordinary", "staged_down", "copies_wait", ("compute", "copies")),
         (spill, "file", "staged_down", "host_waits", ("copies", "host")),
-        (spill, "pinned", "_copy_up", "copies_wait", ("compute", "copies")),
+        (spill, "pinned", "_start", "copies_wait", ("compute", "copies")),
         (spill, "pinned", "acquire", "compute_waits", ("copies", "compute")),
-        (spill, "file", "_copy_through_stages", "host_waits", ("copies", "host")),
-        (bring, "pinned", "_copy_up", "copies_wait", ("compute", "copies")),
-        (bring, "pinned", "bring", "compute_waits", ("copies", "compute")),
+        (spill, "file", "_read", "host_waits", ("copies", "host")),
+        (bring, "pinned", "_start", "copies_wait", ("compute", "copies")),
+        (bring, "pinned", "fill", "compute_waits", ("copies", "compute")),
     ],
 )
 def test_the_stand_in_notices_each_single_wait_that_is_left_out(
