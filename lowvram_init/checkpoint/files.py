@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     import torch
 
 DOWNLOAD_AGAIN = "Download the file again."
-_BLOCK = 4096  # O_DIRECT wants the address, the offset and the length to be multiples of the disk's block.
-DIRECT_PADDING = 3 * _BLOCK  # Aligning each of the three takes less than a block.
+DISK_BLOCK = 4096  # O_DIRECT wants the address, the offset and the length to be multiples of the disk's block.
+DIRECT_PADDING = 3 * DISK_BLOCK  # Aligning each of the three takes less than a block.
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
@@ -109,9 +109,9 @@ class WeightFile:
 
         `window` is `DIRECT_PADDING` longer than `count`.
         """
-        aligned = -ctypes.addressof(ctypes.c_char.from_buffer(window)) % _BLOCK
-        lead = offset % _BLOCK
-        length = -(-(lead + count) // _BLOCK) * _BLOCK
+        aligned = -ctypes.addressof(ctypes.c_char.from_buffer(window)) % DISK_BLOCK
+        lead = offset % DISK_BLOCK
+        length = -(-(lead + count) // DISK_BLOCK) * DISK_BLOCK
         got = self._try_direct(window[aligned : aligned + length], offset - lead)
         start = aligned + lead
         data = window[start : start + count]

@@ -113,7 +113,7 @@ class Prefetcher:
     def staged_down(self, data: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Its bytes on the host, a part at a time, each with its offset. A part is good until the next is asked for."""
         self.queues.copies_wait(self.queues.mark_compute())
-        stage = staging.stage_buffer()
+        stage = staging.stage_buffer(len(data))
         for start in range(0, len(data), len(stage)):
             part = data[start : start + len(stage)]
             self.queues.copy(stage[: len(part)], part)

@@ -209,11 +209,12 @@ class Readers:
                 self._free.append(stage)
 
     def _read(self, stage: _Stage) -> None:
-        if stage.buffer is None:
-            stage.buffer = staging.stage_buffer()
         if stage.free is not None:
             with self._waiting:
                 self._queues.host_waits(stage.free)
+        needed = stage.pieces[-1].window.stop
+        if stage.buffer is None or len(stage.buffer) < needed:
+            stage.buffer = staging.stage_buffer(needed)
         stage.parts = [staging.read_piece(piece, stage.buffer) for piece in stage.pieces]
 
     def _send(self, upload: Upload, stage: _Stage) -> None:
@@ -221,7 +222,8 @@ class Readers:
             if upload.is_stopped or upload.targets is None:
                 return
             for piece, part in zip(stage.pieces, stage.parts or (), strict=True):
-                self._queues.copy(upload.targets[piece.segment][piece.start : piece.start + piece.nbytes], part)
+                for target, source in piece.copies(part, upload.targets):
+                    self._queues.copy(target, source)
             stage.free = upload.ready = self._queues.mark_copies()
             upload.unsent -= 1
             if not upload.unsent:
