@@ -93,28 +93,34 @@ def cold_speed(path: Path, work: Callable[[], None]) -> float:
     return path.stat().st_size / MIB / (time.perf_counter() - started)
 
 
-def compare(path: Path, residency: Residency, device: torch.device, direct: bool, rounds: int) -> dict[str, float]:
-    """Each round runs all in a random order. The plain read is the one whose number of threads did best overall."""
+def plain_buffers(huge_pages: bool) -> list[mmap.mmap]:
     buffers = [mmap.mmap(-1, PLAIN_READ, flags=mmap.MAP_PRIVATE) for _ in range(max(PLAIN_THREADS))]
     for buffer in buffers:
-        buffer.madvise(mmap.MADV_HUGEPAGE)
-    works = [functools.partial(stream, residency, device, direct)]
-    works += [functools.partial(read_plainly, path, buffers[:count], direct) for count in PLAIN_THREADS]
-    for work in works:  # The first run touches the buffers and starts the threads.
-        work()
-    speeds: list[list[float]] = [[] for _ in works]
+        buffer.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+        buffer.write(bytes(PLAIN_READ))
+    return buffers
+
+
+def compare(path: Path, residency: Residency, device: torch.device, direct: bool, rounds: int) -> dict[str, float]:
+    """Each round runs all in a random order. `ratio` is the median against the plain read that did best overall.
+
+    A direct read into scattered pages takes more requests to the disk, so the plain read is tried on both page sizes.
+    """
+    works = {"streamed": functools.partial(stream, residency, device, direct)}
+    works["streamed"]()  # The first pass allocates the ring and starts the threads.
+    for pages in ("small", "huge"):
+        buffers = plain_buffers(huge_pages=pages == "huge")
+        for count in PLAIN_THREADS:
+            works[f"{count}_threads_{pages}_pages"] = functools.partial(read_plainly, path, buffers[:count], direct)
+    speeds: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
-        for index in random.sample(range(len(works)), len(works)):
-            speeds[index].append(cold_speed(path, works[index]))
-    ours, plain = speeds[0], max(speeds[1:], key=statistics.median)
-    ratios = [own / other for own, other in zip(ours, plain, strict=True)]
-    return {
-        "streamed_mib_s": round(statistics.median(ours)),
-        "plain_mib_s": round(statistics.median(plain)),
-        "ratio": round(statistics.median(ratios), 2),
-        "least_ratio": round(min(ratios), 2),
-        "greatest_ratio": round(max(ratios), 2),
-    }
+        for name in random.sample(list(works), len(works)):
+            speeds[name].append(cold_speed(path, works[name]))
+    medians = {f"{name}_mib_s": round(statistics.median(own)) for name, own in speeds.items()}
+    ours = speeds.pop("streamed")
+    best = max(speeds.values(), key=statistics.median)
+    ratios = [round(own / other, 2) for own, other in zip(ours, best, strict=True)]
+    return {**medians, "ratio": statistics.median(ratios), "least_ratio": min(ratios), "greatest_ratio": max(ratios)}
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from lowvram_init.offload.segments import Transfer
 from lowvram_init.system.device import CPU
 from lowvram_init.system.streams import Mark, Queues
 
-THREADS = 4  # They mostly wait for the disk, so their number does not follow the cores.
+THREADS = 8  # They mostly wait for the disk, so their number does not follow the cores.
 STAGES = 12  # The ring takes this many times `STAGE_BYTES` of the host.
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from lowvram_init.system import allocator, huge_pages
 from lowvram_init.system.sizes import MIB
 
 STAGE_BYTES = 8 * MIB
+_this_thread = threading.local()
 
 
 class Run(NamedTuple):
@@ -94,15 +96,23 @@ def _joined(neighbours: Sequence[tuple[int, StoredTensor]]) -> Run:
 def read_piece(piece: Piece, stage: Tensor) -> Tensor:
     """Gives the part of `stage` that then holds its bytes."""
     window, source = stage[piece.window], piece.run.source
-    skipped = 0
     if isinstance(source, Tensor):
         # `copy_` would start a team of OpenMP threads for each reader.
         ctypes.memmove(window.data_ptr(), source.data_ptr() + piece.start, piece.nbytes)
     elif piece.direct and isinstance(source, StoredTensor):
-        skipped = source.file.read_direct(memory_of(window), source.offset + piece.start, piece.nbytes)
+        landing = _landing_buffer()
+        skipped = source.file.read_direct(memory_of(landing), source.offset + piece.start, piece.nbytes)
+        ctypes.memmove(window.data_ptr(), landing.data_ptr() + skipped, piece.nbytes)
     else:
         source.read_into(memory_of(window), piece.start)
-    return window[skipped : skipped + piece.nbytes]
+    return window[: piece.nbytes]
+
+
+def _landing_buffer() -> Tensor:
+    """This thread's buffer for direct reads. On a virtual disk, they are far slower into scattered small pages."""
+    if not hasattr(_this_thread, "landing"):
+        _this_thread.landing = huge_pages.empty([STAGE_BYTES], torch.uint8)
+    return _this_thread.landing
 
 
 @torch.inference_mode(False)  # It may outlive the request.
