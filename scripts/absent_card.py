@@ -24,6 +24,10 @@ from triton.compiler import ASTSource
 
 SHARED_MEMORY = 99 * 1024  # the most that a block of threads may have on sm_86, sm_89 and sm_120
 _KERNEL = re.compile(r"async_compile\.triton\('(\w+)', '''(.*?)''', device_str", re.DOTALL)
+# Views of another dtype are calls in Inductor's code too, but launch nothing.
+_LAUNCH = re.compile(
+    r"(triton_\w+(?=\.run\()|extern_kernels\.\w+|torch\.ops\.(?!aten\.view)[\w.]+|\.copy_)(?:\.run)?\("
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class AbsentCard:
     def __init__(self, sm: int) -> None:
         self.capability = divmod(sm, 10)
         self._target = GPUTarget("cuda", sm, 32)
+        self.launches: list[str] = []  # of the function that was built last, in order
         self._answer_for_cuda()
         self._keep_off_the_driver()
         self.tensors = fake_tensor.FakeTensorMode()  # within it, `cuda` tensors have shapes and no memory
@@ -88,6 +93,7 @@ class AbsentCard:
     def build(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Built]:
         """The Triton kernels of one call, compiled as one graph with dynamic shapes. Its tensors are `tensors`'."""
         code = _generate(function, args, kwargs)
+        self.launches = _LAUNCH.findall(code.partition("def call(")[2].partition("\n\n\n")[0])
         return [Built(name, source, self._find_fault(name, source)) for name, source in _KERNEL.findall(code)]
 
     def _find_fault(self, name: str, source: str) -> str | None:

@@ -18,11 +18,9 @@ from torch import Tensor, nn
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.integrations.omni import in_process
-from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
+from lowvram_init.quant.choice import candidates
 from lowvram_init.quant.formats import FORMATS
 from lowvram_init.quant.kernels.base import Kernel
-from lowvram_init.quant.kernels.choice import candidates, lowering
-from lowvram_init.quant.kernels.reference import reference
 from lowvram_init.quant.linear import QuantizedParameter
 
 IMAGE_TOKENS, PROMPT_TOKENS = 4096, 77  # a 1024x1024 request
@@ -32,9 +30,9 @@ def default_kernels(capability: tuple[int, int]) -> list[Kernel]:
     """For each format, the first choice in the server and the first in `load_pipeline`, which has none of vLLM's."""
     kernels = []
     for format in FORMATS.values():
-        for extra in (VLLM_KERNELS, []):
-            first = [*candidates(format, None, capability, extra), reference(format.kernel_format or format)][0]
-            kernels.append(lowering(format, first))
+        for in_vllm in (True, False):
+            here = [kernel for kernel in candidates(format, None, in_vllm) if kernel.cards.include(capability)]
+            kernels.append(next(kernel for kernel in here if not kernel.needs_one_scale))
     return list(dict.fromkeys(kernels))
 
 

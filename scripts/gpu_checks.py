@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.cli.probes.kernel_speed import relative_speed
+from lowvram_init.integrations import kernels  # noqa: F401 - it registers vLLM's kernels
 from lowvram_init.loading.loader import Loader, LoadResult
 from lowvram_init.loading.runtime import RuntimeConfig
 from lowvram_init.model.assembly import BuildContext, Built, assemble
@@ -32,12 +33,12 @@ from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import WeightSlice
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.options import Options
-from lowvram_init.quant.check import choose_kernels, find_fault
-from lowvram_init.quant.formats import FORMATS, FP8, INT8
-from lowvram_init.quant.kernels.base import Kernel, LayerShape
-from lowvram_init.quant.kernels.choice import candidates
-from lowvram_init.quant.kernels.reference import reference
-from lowvram_init.quant.kernels.scaled_mm import TORCH_KERNELS
+from lowvram_init.quant.check import find_fault
+from lowvram_init.quant.choice import candidates, choose_kernels, on_device
+from lowvram_init.quant.formats import FORMATS, FP8
+from lowvram_init.quant.formats.ggml import Ggml
+from lowvram_init.quant.formats.nvfp4 import Nvfp4
+from lowvram_init.quant.kernels import LayerShape
 from lowvram_init.system import allocator
 from lowvram_init.system import device as devices
 from lowvram_init.system.sizes import MIB, mib
@@ -79,14 +80,11 @@ class Checks:
         save_file(nn.ModuleDict({"blocks": nn.ModuleList(blocks)}).state_dict(), folder / "model.safetensors")
         self.quantized_bytes = BLOCKS * 6 * width**2
         sides = ((3 * width, width), (width, 3 * width), (width, width))
-        self.shapes = [LayerShape(*side, bias, torch.bfloat16) for side in sides for bias in (False, True)]
-        self.extra: list[Kernel] = []
-        if importlib.util.find_spec("vllm"):
-            from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
-
-            self.extra = VLLM_KERNELS
-        known = (reference(INT8), reference(FP8), *TORCH_KERNELS, *self.extra)
-        self.kernels = [kernel for kernel in known if kernel.exists_on(devices.capability(card))]
+        self.shapes = [LayerShape(*side, bias, torch.bfloat16, True) for side in sides for bias in (False, True)]
+        self.in_vllm = importlib.util.find_spec("vllm") is not None
+        formats = [*FORMATS.values(), Ggml("Q4_K"), Nvfp4()]
+        known = [kernel for format in formats for kernel in on_device(candidates(format, "w8a8", self.in_vllm), card)]
+        self.kernels = [kernel for kernel in known if kernel.why_not(self.shapes[0], card) is None]
 
     def load(self, format: str, device: torch.device, mode: Mode, **options: object) -> tuple[nn.Module, LoadResult]:
         checkpoints = CheckpointSet(Repository(self.folder))
@@ -98,23 +96,25 @@ class Checks:
                 context.skeleton.route(stack.get_parameter(name), [WeightSlice.whole(stored)])
             return Built([("transformer", Role.DIT, stack)])
 
-        model = dataclasses.replace(assemble(checkpoints, parts), is_pipeline=mode is Mode.FIT, kernels=self.extra)
+        model = dataclasses.replace(assemble(checkpoints, parts), is_pipeline=mode is Mode.FIT, in_vllm=self.in_vllm)
         loader = Loader(model, Options.parse(options, format), RuntimeConfig(device, mode))
         return model.components[0].module, loader.execute(loader.plan())
 
     def kernels_match_the_reference(self) -> str:
         found = ((kernel, find_fault(kernel, shape, self.card)) for kernel in self.kernels for shape in self.shapes)
-        faults = [f"{kernel.format.name} {kernel.name}: {fault}" for kernel, fault in found if fault]
+        faults = [f"{kernel.format.name} {kernel.label}: {fault}" for kernel, fault in found if fault]
         require(not faults, "; ".join(faults))
         started = time.perf_counter()
-        tried = candidates(FP8, None, devices.capability(self.card), self.extra)
-        default = {kernel.name for kernel in choose_kernels(FP8, tried, self.shapes, self.card).values()}
+        tried = on_device(candidates(FP8, None, self.in_vllm), self.card)
+        default = {kernel.name for kernel in choose_kernels(tried, self.shapes, self.card).values()}
         seconds = time.perf_counter() - started
         return f"{len(self.kernels)} kernels; fp8's start-up check chose {', '.join(default)} in {seconds:.1f} s"
 
     def kernel_speed_against_bf16(self) -> str:
         sound = [kernel for kernel in self.kernels if not find_fault(kernel, self.shapes[0], self.card)]
-        return ", ".join(f"{k.format.name} {k.name} {relative_speed(k, self.shapes[0], self.card):.2f}x" for k in sound)
+        return ", ".join(
+            f"{k.format.name} {k.label} {relative_speed(k, self.shapes[0], self.card):.2f}x" for k in sound
+        )
 
     def load_peak_under_a_cap(self) -> str:
         lines = []

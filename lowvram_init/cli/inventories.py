@@ -18,9 +18,9 @@ from lowvram_init.integrations import seams
 from lowvram_init.model.kinds import Grain, Kind, Role
 from lowvram_init.offload.savers.base import SAVERS
 from lowvram_init.planning.activations import ActivationEstimator
-from lowvram_init.planning.inventory import FastKernel, Inventory, Variant
+from lowvram_init.planning.inventory import Inventory, Variant
 from lowvram_init.planning.layouts import Mode
-from lowvram_init.planning.speed import Work
+from lowvram_init.planning.speed import KernelCost, Layers, Work
 from lowvram_init.planning.turns import GroupSize
 from lowvram_init.system.folders import user_cache
 
@@ -100,7 +100,7 @@ def _as_json(inventory: Inventory) -> dict[str, Any]:
 
     def variant(own: Variant) -> dict[str, Any]:
         groups = {grain.name: [group(size) for size in sizes] for grain, sizes in own.groups.items()}
-        return vars(own) | {"groups": groups, "work": own.work and vars(own.work)}
+        return vars(own) | {"groups": groups, "work": own.work and dataclasses.asdict(own.work)}
 
     return vars(inventory) | {
         "variants": {name: {f: variant(v) for f, v in own.items()} for name, own in inventory.variants.items()},
@@ -114,9 +114,18 @@ def _from_json(data: dict[str, Any]) -> Inventory:
     def group(size: dict[str, Any]) -> GroupSize:
         return dataclasses.replace(GroupSize(**size), role=Role(size["role"]), kind=Kind(size["kind"]))
 
+    def layers(own: dict[str, Any]) -> Layers:
+        kernels = [
+            KernelCost(name, kind, size, tuple(old), tuple(gone)) for name, kind, size, old, gone in own["kernels"]
+        ]
+        return dataclasses.replace(Layers(**own), kernels=kernels)
+
+    def work(own: dict[str, Any]) -> Work:
+        return Work([layers(one) for one in own["layers"]], own["attention_width"])
+
     def variant(own: dict[str, Any]) -> Variant:
         groups = {Grain[grain]: [group(size) for size in sizes] for grain, sizes in own["groups"].items()}
-        return dataclasses.replace(Variant(**own), groups=groups, work=own["work"] and Work(**own["work"]))
+        return dataclasses.replace(Variant(**own), groups=groups, work=own["work"] and work(own["work"]))
 
     savers = {saver.name: saver for saver in SAVERS}
     rebuilt: dict[str, Any] = {
@@ -124,6 +133,5 @@ def _from_json(data: dict[str, Any]) -> Inventory:
         "mode": Mode(data["mode"]),
         "estimator": data["estimator"] and ActivationEstimator(**data["estimator"]),
         "savers": [savers[name](**fields) for name, fields in data["savers"]],
-        "kernels": [FastKernel(f, name, kind, tuple(old), tuple(gone)) for f, name, kind, old, gone in data["kernels"]],
     }
     return Inventory(**data | rebuilt)

@@ -52,7 +52,7 @@ def _add_placement_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu-memory-utilization", type=float, metavar="F", help="the budget as a part of the card")
     parser.add_argument("--size", metavar="WxH", help="the request to keep room for; default: 1024x1024")
     parser.add_argument("--references", type=int, metavar="N", help="reference images in that request; default: 0")
-    parser.add_argument("--kernel", help="reference, w8a8, comfy-kitchen, cutlass, torch, torch-unfused or triton")
+    parser.add_argument("--kernel", help="reference, compiled, w8a8, or one of those that `doctor` lists")
     parser.add_argument("--cache-dir", metavar="DIR", help="keep the quantized weights there, and map them from it")
     offload = parser.add_mutually_exclusive_group()
     offload.add_argument("--enable-cpu-offload", action="store_true", help="as for vllm serve")

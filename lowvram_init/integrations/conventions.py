@@ -5,7 +5,7 @@ import re
 
 from torch import Tensor, nn
 
-from lowvram_init.integrations import comfy_kitchen, saver_traits
+from lowvram_init.integrations import kernels, saver_traits  # noqa: F401 - it registers vLLM's kernels
 from lowvram_init.integrations.activation_traits import activation_traits
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, Traits
@@ -36,8 +36,7 @@ _FUSIONS = (
 
 def annotated(model: Model, also_sensitive: frozenset[nn.Module] = frozenset()) -> Model:
     components = [dataclasses.replace(c, traits=_traits(model, c, also_sensitive)) for c in model.components]
-    kernels = [*model.kernels, comfy_kitchen.KERNEL]
-    model = dataclasses.replace(model, components=components, fusions=_FUSIONS, kernels=kernels)
+    model = dataclasses.replace(model, components=components, fusions=_FUSIONS)
     names = [weight.name for weight in model.weights() if weight.name.endswith(_TRAINING_ONLY)]
     model = model.with_weights(lambda weight: dataclasses.replace(weight, training_only=weight.name in names))
     return model.with_notes(*(f"{name} is used only in training, so its values are not checked." for name in names))

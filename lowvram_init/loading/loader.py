@@ -80,7 +80,8 @@ class Loader:
         planned = self._gather_files(planned)
         model = planned.model
         with phase("check"):
-            kernels = choose_kernels(model, self.options.kernel, self._device, bool(planned.plan.eviction_order))
+            streams = bool(planned.plan.eviction_order)
+            kernels = choose_kernels(model, self.options.kernel, self._device, streams, planned.decode_scratch)
         with phase("pin"):
             placements, pinning = place_weights(planned, self._device)
         errors, host_peak = self._read_weights(planned, placements)

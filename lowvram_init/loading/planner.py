@@ -16,7 +16,7 @@ from lowvram_init.loading.runtime import RuntimeConfig
 from lowvram_init.loading.sizing import Sizer, include_saving, take_inventory, usable_savers
 from lowvram_init.model.branches import with_branches
 from lowvram_init.model.groups import WeightGroup
-from lowvram_init.model.kinds import Grain
+from lowvram_init.model.kinds import Grain, Role
 from lowvram_init.model.lazy_head import defer_heads
 from lowvram_init.model.model import Model
 from lowvram_init.offload import tenants
@@ -30,9 +30,10 @@ from lowvram_init.planning.estimator import make_estimator
 from lowvram_init.planning.grains import choose_grain
 from lowvram_init.planning.inventory import Inventory, include_advice
 from lowvram_init.planning.options import Options
-from lowvram_init.planning.plan import Plan, make_plan
+from lowvram_init.planning.plan import Plan, make_plan, usable
+from lowvram_init.planning.request import Phase
 from lowvram_init.planning.turns import GroupSize
-from lowvram_init.quant.kernels.choice import check_name
+from lowvram_init.quant.choice import check_name
 from lowvram_init.system import device as devices
 
 
@@ -50,6 +51,20 @@ class LoadPlan:
     grain: Grain = Grain.BLOCKS
     skeleton: Model | None = None  # as it was before it had formats
     inventory: Inventory | None = None  # where the formats were left to us
+
+    @property
+    def decode_scratch(self) -> dict[Role, int]:
+        """What the plan leaves for the temporaries of decoding a layer. Larger layers are decoded in runs of rows."""
+        plan = self.plan
+        if plan.budget.card is None:  # small runs stay in the CPU's cache
+            return {}
+        phases = {Role.ENCODER: Phase.ENCODE, Role.DIT: Phase.DENOISE}
+        spare = {role: usable(plan.budget.card) - plan.weights[p] - plan.activations[p] for role, p in phases.items()}
+        # The other half is for the error of the estimate, or for a single model's own activations.
+        scratch = {role: max(0, size) // 2 for role, size in spare.items()}
+        if self.estimator and plan.request:
+            scratch[Role.DIT] += self.estimator.idle_in_a_matmul(plan.request)
+        return scratch
 
 
 def plan_load(model: Model, options: Options, runtime: RuntimeConfig) -> LoadPlan:

@@ -75,8 +75,7 @@ def _described(weight: Weight, kernel: Kernel | None) -> list[str]:
     assert weight.format is not None
     if kernel is None:
         return [weight.format.name]
-    is_stacked = len(weight.format.segments(0)) > 1
-    return [f"{one.format.name} {one.name}" for one in (kernel.inner if is_stacked else [kernel])]
+    return [f"{part.format.name} {part.name}" for part in kernel.parts]
 
 
 def _sizes(component: Component, placements: Mapping[Weight, WeightPlacement]) -> dict[Place, int]:

@@ -16,7 +16,7 @@ from lowvram_init.offload.savers import find_savers
 from lowvram_init.offload.savers.base import MemorySaver
 from lowvram_init.planning import selection
 from lowvram_init.planning.estimator import find_work, make_estimator, widened_layer
-from lowvram_init.planning.inventory import FastKernel, Inventory, Variant
+from lowvram_init.planning.inventory import Inventory, Variant
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.quantization import NONE, Quantization
@@ -24,9 +24,6 @@ from lowvram_init.planning.request import Phase
 from lowvram_init.planning.savers import Effect
 from lowvram_init.planning.turns import GroupSize
 from lowvram_init.quant.formats import FORMATS
-from lowvram_init.quant.kernels.choice import NAMES, wanted_kernels
-
-_AS_SLOW_AS_BF16 = ("triton", "torch-unfused")  # so an estimate does not count on their 8-bit speed
 
 
 class Sizer:
@@ -104,7 +101,6 @@ def take_inventory(model: Model, options: Options, runtime: RuntimeConfig) -> In
         mode=runtime.mode,
         estimator=make_estimator(model) if model.is_pipeline else None,
         savers=usable_savers(model, runtime),
-        kernels=_fast_kernels(model, options.kernel),
         through_cache=options.cache_dir is not None,
         notes=model.notes,
         added=model.added,
@@ -125,22 +121,6 @@ def _variant(model: Model, component: Component, options: Options, sizer: Sizer,
         groups,
         widened_layer=widened_layer(model, component),
         include_saving=include_saving(model, component, options, device),
-        work=find_work(model, component) if component.role is Role.DIT else None,
+        work=find_work(model, component, options.kernel) if component.role is Role.DIT else None,
         notes=selection.remarks(model, component, options),
     )
-
-
-def _fast_kernels(model: Model, choice: str | None) -> list[FastKernel]:
-    found = [
-        FastKernel(
-            format.name,
-            kernel.name,
-            None if kernel.name in _AS_SLOW_AS_BF16 else kernel.format.name,
-            kernel.oldest,
-            kernel.gone_from,
-        )
-        for format in FORMATS.values()
-        for kernel in wanted_kernels(format, choice, model.kernels)
-        if kernel.is_installed is None or kernel.is_installed()
-    ]
-    return sorted(found, key=lambda kernel: NAMES.index(kernel.name))

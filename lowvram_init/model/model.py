@@ -16,7 +16,6 @@ from lowvram_init.checkpoint.stored import StoredTensor, as_rows
 from lowvram_init.model.activation_traits import ActivationTraits
 from lowvram_init.model.kinds import Role
 from lowvram_init.quant.formats import Format
-from lowvram_init.quant.kernels.base import Kernel
 from lowvram_init.quant.linear import TorchLinears
 
 
@@ -186,7 +185,7 @@ class Model:
     checkpoints: Mapping[Path, Checkpoint]  # by the component's folder, wherever its weights come from
     is_pipeline: bool = True
     linears: TorchLinears = field(default_factory=TorchLinears)
-    kernels: Sequence[Kernel] = ()  # the integration's, besides PyTorch's
+    in_vllm: bool = False  # so vLLM's kernels may run
     fusions: Sequence[Sequence[str]] = ()  # layers that some framework fuses, and an export so keeps together
     added: tuple[str, ...] = ()  # components from files that the repository's own pipeline does not have
     notes: tuple[str, ...] = ()

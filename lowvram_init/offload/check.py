@@ -1,5 +1,7 @@
 """Test on the user's card that a streamed block computes what a resident one does."""
 
+import math
+
 import torch
 from torch import nn
 
@@ -7,7 +9,7 @@ from lowvram_init.errors import UnsupportedError
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.residency import Residency
 from lowvram_init.offload.state import HeldTensor, OffloadState
-from lowvram_init.quant.check import sample_input, sample_layer
+from lowvram_init.quant.check import Sample
 from lowvram_init.quant.kernels.base import Kernel, LayerShape
 from lowvram_init.quant.linear import QuantizedParameter, TorchLinears
 
@@ -17,9 +19,9 @@ _WIDTH = 1024
 
 @torch.no_grad()
 def check_streaming(kernel: Kernel, dtype: torch.dtype, device: torch.device) -> None:
-    shape = LayerShape(_WIDTH, _WIDTH, True, dtype)
+    shape = LayerShape(_WIDTH, math.lcm(_WIDTH, kernel.format.column_multiple), True, dtype)
     layers = [_layer(kernel, shape, device, seed) for seed in range(_BLOCKS)]
-    x = sample_input(kernel, shape, 64, device)
+    x = Sample(kernel, shape, device).input(64)
     expected = [layer(x) for layer in layers]
     groups = [
         OffloadState(f"check.{i}", [layer], [*map(HeldTensor, layer.parameters())], device)
@@ -42,9 +44,9 @@ def check_streaming(kernel: Kernel, dtype: torch.dtype, device: torch.device) ->
 def _layer(kernel: Kernel, shape: LayerShape, device: torch.device, seed: int) -> nn.Module:
     layer = nn.Linear(shape.in_features, shape.out_features, device="meta")
     like = layer.weight.data.to(shape.dtype)
-    tensors, bias = sample_layer(kernel.format, shape, device, seed)
+    sample = Sample(kernel, shape, device, seed)
     names = tuple(spec.name for spec in kernel.format.tensors(shape.out_features, shape.in_features))
-    for name, tensor in zip((*names, "bias"), (*tensors, bias), strict=True):
-        layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+    for name, tensor in zip((*names, "bias"), (*sample.tensors, sample.bias), strict=True):
+        layer.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
     TorchLinears().use_kernel(layer, QuantizedParameter(kernel, names, like))
     return layer

@@ -103,6 +103,11 @@ class ActivationEstimator:
             pixels=pixels,
         )
 
+    def idle_in_a_matmul(self, request: Request) -> int:
+        """What the denoiser's estimate has to spare while a decoded layer is multiplied, even in chunks."""
+        activations = self.activations(request)
+        return max(0, int(_IDLE_IN_A_MATMUL * activations.attention / activations.batch) - self.widened_dit_layer)
+
     def _encoder(self, request: Request) -> int:
         """A prompt is encoded once for all its images, and a negative one after it."""
         references = request.references * _REFERENCE_PIXELS // _PIXELS_PER_ENCODER_TOKEN * self.encoder_image_token

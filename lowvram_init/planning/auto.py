@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from lowvram_init.model.kinds import Kind, Role
 from lowvram_init.planning.budget import Budget
-from lowvram_init.planning.cards import Capability
+from lowvram_init.planning.cards import Capability, of_generation
 from lowvram_init.planning.inventory import Formats, Inventory
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.plan import Place, Plan
 from lowvram_init.planning.quantization import NONE
 
 _WEIGHT_ONLY, _FOUR_BITS = "int8", "int4"
-_FAST = ("int8-convrot", "fp8")  # with equal kernels, a GeForce card multiplies int8 twice as fast
+_EIGHT_BITS = (_WEIGHT_ONLY, "int8-convrot", "fp8")  # among equally fast ones, the first is taken
+_TOKENS = 4096  # of a 1024x1024 image
 
 
 class Choice(NamedTuple):
@@ -44,7 +45,7 @@ def choose_formats(inventory: Inventory, options: Options, budget: Budget, capab
     def plan(changes: Formats) -> Plan:
         return inventory.plan({**formats, **changes}, budget, options)
 
-    eight = {name: _eight_bits(inventory, roles[name], capability) for name in names}
+    eight = {name: _eight_bits(inventory, name, capability) for name in names}
     formats |= {name: format for name, (format, _) in eight.items()}
     reasons = {name: reason for name, (_, reason) in eight.items()}
     best = plan({})
@@ -68,15 +69,18 @@ def choose_formats(inventory: Inventory, options: Options, budget: Budget, capab
     return Choice(formats, {name: reasons[name] for name in formats if name in reasons})
 
 
-def _eight_bits(inventory: Inventory, role: Role, capability: Capability | None) -> tuple[str, str]:
-    if role is not Role.DIT or inventory.estimator is None:
+def _eight_bits(inventory: Inventory, name: str, capability: Capability | None) -> tuple[str, str]:
+    """They all move the same bytes, so the time of their linear layers decides, as `plan` estimates it."""
+    works = {format: work for format in _EIGHT_BITS if (work := inventory.variants[name][format].work)}
+    if not works or inventory.estimator is None:
         return _WEIGHT_ONLY, "it would not stay on the card unquantized, and runs weight-only"
-    kernels = [kernel for format in _FAST if (kernel := inventory.kernel(format, capability))]
-    if not kernels:
-        return _WEIGHT_ONLY, "it would stream unquantized, and no fused 8-bit kernel is known for this card"
-    names = [kernel.name for kernel in inventory.kernels]
-    fastest = min(kernels, key=lambda kernel: names.index(kernel.name))
-    return fastest.format, f"it would stream unquantized, and this is the card's fastest 8-bit kernel ({fastest.name})"
+    if capability is not None:
+        card = of_generation(capability)
+        fastest = min(works, key=lambda format: works[format].linear_seconds(_TOKENS, card))
+        kernel = works[fastest].main_kernel(card)
+        if kernel and kernel.arithmetic:
+            return fastest, f"it would stream unquantized, and this is the card's fastest 8-bit kernel ({kernel.name})"
+    return _WEIGHT_ONLY, "it would stream unquantized, and no fused 8-bit kernel is known for this card"
 
 
 def _is_no_worse(plan: Plan, other: Plan) -> bool:

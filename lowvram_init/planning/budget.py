@@ -11,6 +11,7 @@ from lowvram_init.system.sizes import GIB, MIB, mib
 
 RESERVE = 512 * MIB
 PAGES = 24 * MIB  # the allocator reserves 20 MiB at a time for large tensors, and 2 MiB for small ones
+PINNABLE = 0.75  # of the host's budget: pinned pages can never be swapped or compacted
 FREE_MEMORY = "free memory"
 _VRAM, _UTILIZATION = "the vram option", "--gpu-memory-utilization"
 

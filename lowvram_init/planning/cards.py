@@ -1,4 +1,4 @@
-"""GeForce cards by name, with the arithmetic and bus speeds that follow from their published specifications."""
+"""GeForce cards by name, with the speeds that follow from their published specifications."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class Card:
     capability: Capability
     cores: int
     boost_mhz: int
+    memory_gbps: int
     pcie: int
     lanes: int = 16
 
@@ -34,6 +35,10 @@ class Card:
     @property
     def free_bytes(self) -> int:
         return max(0, int(self.gigabytes * GIB) - OVERHEAD)
+
+    @property
+    def memory_speed(self) -> float:
+        return self.memory_gbps * 1e9
 
     @property
     def bus_speed(self) -> float:
@@ -50,49 +55,49 @@ class Card:
 
 # Where a name comes in two sizes, the first is the one that it means alone.
 CARDS = (
-    Card("RTX 2060", 6, _TURING, 1920, 1680, 3),
-    Card("RTX 2060", 12, _TURING, 2176, 1650, 3),
-    Card("RTX 2060 Super", 8, _TURING, 2176, 1650, 3),
-    Card("RTX 2070", 8, _TURING, 2304, 1620, 3),
-    Card("RTX 2070 Super", 8, _TURING, 2560, 1770, 3),
-    Card("RTX 2080", 8, _TURING, 2944, 1710, 3),
-    Card("RTX 2080 Super", 8, _TURING, 3072, 1815, 3),
-    Card("RTX 2080 Ti", 11, _TURING, 4352, 1545, 3),
-    Card("RTX 3050 Laptop", 4, _AMPERE, 2048, 1740, 4, 8),
-    Card("RTX 3050", 8, _AMPERE, 2560, 1777, 4, 8),
-    Card("RTX 3050", 6, _AMPERE, 2304, 1470, 4, 8),
-    Card("RTX 3060 Laptop", 6, _AMPERE, 3840, 1703, 4),
-    Card("RTX 3060", 12, _AMPERE, 3584, 1777, 4),
-    Card("RTX 3060", 8, _AMPERE, 3584, 1777, 4),
-    Card("RTX 3060 Ti", 8, _AMPERE, 4864, 1665, 4),
-    Card("RTX 3070", 8, _AMPERE, 5888, 1725, 4),
-    Card("RTX 3070 Ti", 8, _AMPERE, 6144, 1770, 4),
-    Card("RTX 3080", 10, _AMPERE, 8704, 1710, 4),
-    Card("RTX 3080", 12, _AMPERE, 8960, 1710, 4),
-    Card("RTX 3080 Ti", 12, _AMPERE, 10240, 1665, 4),
-    Card("RTX 3090", 24, _AMPERE, 10496, 1695, 4),
-    Card("RTX 3090 Ti", 24, _AMPERE, 10752, 1860, 4),
-    Card("RTX 4050 Laptop", 6, _ADA, 2560, 2370, 4, 8),
-    Card("RTX 4060 Laptop", 8, _ADA, 3072, 2370, 4, 8),
-    Card("RTX 4060", 8, _ADA, 3072, 2460, 4, 8),
-    Card("RTX 4060 Ti", 8, _ADA, 4352, 2535, 4, 8),
-    Card("RTX 4060 Ti", 16, _ADA, 4352, 2535, 4, 8),
-    Card("RTX 4070 Laptop", 8, _ADA, 4608, 2175, 4, 8),
-    Card("RTX 4070", 12, _ADA, 5888, 2475, 4),
-    Card("RTX 4070 Super", 12, _ADA, 7168, 2475, 4),
-    Card("RTX 4070 Ti", 12, _ADA, 7680, 2610, 4),
-    Card("RTX 4070 Ti Super", 16, _ADA, 8448, 2610, 4),
-    Card("RTX 4080", 16, _ADA, 9728, 2505, 4),
-    Card("RTX 4080 Super", 16, _ADA, 10240, 2550, 4),
-    Card("RTX 4090", 24, _ADA, 16384, 2520, 4),
-    Card("RTX 5050", 8, _BLACKWELL, 2560, 2572, 5, 8),
-    Card("RTX 5060", 8, _BLACKWELL, 3840, 2497, 5, 8),
-    Card("RTX 5060 Ti", 8, _BLACKWELL, 4608, 2572, 5, 8),
-    Card("RTX 5060 Ti", 16, _BLACKWELL, 4608, 2572, 5, 8),
-    Card("RTX 5070", 12, _BLACKWELL, 6144, 2512, 5),
-    Card("RTX 5070 Ti", 16, _BLACKWELL, 8960, 2452, 5),
-    Card("RTX 5080", 16, _BLACKWELL, 10752, 2617, 5),
-    Card("RTX 5090", 32, _BLACKWELL, 21760, 2407, 5),
+    Card("RTX 2060", 6, _TURING, 1920, 1680, 336, 3),
+    Card("RTX 2060", 12, _TURING, 2176, 1650, 336, 3),
+    Card("RTX 2060 Super", 8, _TURING, 2176, 1650, 448, 3),
+    Card("RTX 2070", 8, _TURING, 2304, 1620, 448, 3),
+    Card("RTX 2070 Super", 8, _TURING, 2560, 1770, 448, 3),
+    Card("RTX 2080", 8, _TURING, 2944, 1710, 448, 3),
+    Card("RTX 2080 Super", 8, _TURING, 3072, 1815, 496, 3),
+    Card("RTX 2080 Ti", 11, _TURING, 4352, 1545, 616, 3),
+    Card("RTX 3050 Laptop", 4, _AMPERE, 2048, 1740, 192, 4, 8),
+    Card("RTX 3050", 8, _AMPERE, 2560, 1777, 224, 4, 8),
+    Card("RTX 3050", 6, _AMPERE, 2304, 1470, 168, 4, 8),
+    Card("RTX 3060 Laptop", 6, _AMPERE, 3840, 1703, 336, 4),
+    Card("RTX 3060", 12, _AMPERE, 3584, 1777, 360, 4),
+    Card("RTX 3060", 8, _AMPERE, 3584, 1777, 240, 4),
+    Card("RTX 3060 Ti", 8, _AMPERE, 4864, 1665, 448, 4),
+    Card("RTX 3070", 8, _AMPERE, 5888, 1725, 448, 4),
+    Card("RTX 3070 Ti", 8, _AMPERE, 6144, 1770, 608, 4),
+    Card("RTX 3080", 10, _AMPERE, 8704, 1710, 760, 4),
+    Card("RTX 3080", 12, _AMPERE, 8960, 1710, 912, 4),
+    Card("RTX 3080 Ti", 12, _AMPERE, 10240, 1665, 912, 4),
+    Card("RTX 3090", 24, _AMPERE, 10496, 1695, 936, 4),
+    Card("RTX 3090 Ti", 24, _AMPERE, 10752, 1860, 1008, 4),
+    Card("RTX 4050 Laptop", 6, _ADA, 2560, 2370, 192, 4, 8),
+    Card("RTX 4060 Laptop", 8, _ADA, 3072, 2370, 256, 4, 8),
+    Card("RTX 4060", 8, _ADA, 3072, 2460, 272, 4, 8),
+    Card("RTX 4060 Ti", 8, _ADA, 4352, 2535, 288, 4, 8),
+    Card("RTX 4060 Ti", 16, _ADA, 4352, 2535, 288, 4, 8),
+    Card("RTX 4070 Laptop", 8, _ADA, 4608, 2175, 256, 4, 8),
+    Card("RTX 4070", 12, _ADA, 5888, 2475, 504, 4),
+    Card("RTX 4070 Super", 12, _ADA, 7168, 2475, 504, 4),
+    Card("RTX 4070 Ti", 12, _ADA, 7680, 2610, 504, 4),
+    Card("RTX 4070 Ti Super", 16, _ADA, 8448, 2610, 672, 4),
+    Card("RTX 4080", 16, _ADA, 9728, 2505, 717, 4),
+    Card("RTX 4080 Super", 16, _ADA, 10240, 2550, 736, 4),
+    Card("RTX 4090", 24, _ADA, 16384, 2520, 1008, 4),
+    Card("RTX 5050", 8, _BLACKWELL, 2560, 2572, 320, 5, 8),
+    Card("RTX 5060", 8, _BLACKWELL, 3840, 2497, 448, 5, 8),
+    Card("RTX 5060 Ti", 8, _BLACKWELL, 4608, 2572, 448, 5, 8),
+    Card("RTX 5060 Ti", 16, _BLACKWELL, 4608, 2572, 448, 5, 8),
+    Card("RTX 5070", 12, _BLACKWELL, 6144, 2512, 672, 5),
+    Card("RTX 5070 Ti", 16, _BLACKWELL, 8960, 2452, 896, 5),
+    Card("RTX 5080", 16, _BLACKWELL, 10752, 2617, 960, 5),
+    Card("RTX 5090", 32, _BLACKWELL, 21760, 2407, 1792, 5),
 )
 _TYPICAL = {4: "RTX 3050 Laptop", 6: "RTX 3050", 8: "RTX 4060", 12: "RTX 3060", 16: "RTX 5080", 24: "RTX 3090"}
 TYPICAL = tuple(next(c for c in CARDS if (c.gigabytes, c.name) == typical) for typical in _TYPICAL.items())
@@ -106,6 +111,12 @@ def _key(name: str) -> str:
 def named(name: str) -> list[Card]:
     """As people type it, or as the driver reports it. A name may come in several sizes."""
     return [card for card in CARDS if _key(card.name) == _key(name)]
+
+
+def of_generation(capability: Capability) -> Card:
+    """A card with this capability. Those of one generation rank the kernels alike."""
+    older = [card for card in CARDS if card.capability <= capability]
+    return dataclasses.replace(older[-1] if older else CARDS[0], capability=capability)
 
 
 def parse_card(text: str) -> Card:

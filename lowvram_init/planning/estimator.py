@@ -10,7 +10,9 @@ from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.request import Request
-from lowvram_init.planning.speed import Work
+from lowvram_init.planning.speed import KernelCost, Layers, Work
+from lowvram_init.quant.choice import candidates
+from lowvram_init.quant.formats import Format
 
 _LAYER_TENSORS = 3  # an encoder's layer peaks in its gated feed-forward, with this many states and as many wide tensors
 
@@ -111,19 +113,31 @@ def make_estimator(model: Model) -> ActivationEstimator:
     )
 
 
-def find_work(model: Model, dit: Component) -> Work | None:
-    """None for a denoiser with convolutions in its blocks, whose tokens change from level to level."""
+def find_work(model: Model, dit: Component, kernel: str | None) -> Work | None:
+    """`kernel` is the option."""
     known = blocks(dit.module)
-    inside = [weight for weight in dit.weights if block_of(weight.path, known)]
-    linears = [
-        w for w in model.linear_weights(dit) if block_of(w.path, known) and w.layer not in dit.traits.side_layers
-    ]
-    if not linears or any(weight.like.dim() > 3 for weight in inside):
+    linears = [weight for weight in model.linear_weights(dit) if block_of(weight.path, known)]
+    main = [weight for weight in linears if weight.layer not in dit.traits.side_layers]
+    if not main:
         return None
-    widths = {block_of(w.path, known): min(w.like.shape[-2:]) for w in sorted(linears, key=lambda w: w.like.numel())}
-    return Work(
-        quantized_weights=sum(weight.like.numel() for weight in linears if weight.format),
-        plain_weights=sum(weight.like.numel() for weight in linears if not weight.format),
-        attention_width=sum(widths.values()),
-        dtype=str(linears[0].like.dtype).removeprefix("torch."),
-    )
+    counts: dict[Format | None, list[int]] = {}
+    for weight in linears:
+        rows, columns = weight.matrix
+        for format, count in weight.format.segments(rows) if weight.format else [(None, rows)]:
+            counts.setdefault(format, [0, 0])[weight.layer in dit.traits.side_layers] += count * columns
+    dtype = str(main[0].like.dtype).removeprefix("torch.")
+    layers = [Layers(own, side, dtype, _costs(model, format, kernel)) for format, (own, side) in counts.items()]
+    if any(weight.like.dim() > 3 and block_of(weight.path, known) for weight in dit.weights):
+        return Work(layers, attention_width=None)
+    widths = {block_of(w.path, known): min(w.like.shape[-2:]) for w in sorted(main, key=lambda w: w.like.numel())}
+    return Work(layers, sum(widths.values()))
+
+
+def _costs(model: Model, format: Format | None, choice: str | None) -> list[KernelCost]:
+    if format is None or format.needs_whole_layer:
+        return []
+    return [
+        KernelCost(kernel.name, kernel.arithmetic, kernel.decode_traffic, kernel.cards.oldest, kernel.cards.gone_from)
+        for kernel in candidates(format, choice, model.in_vllm)
+        if not kernel.needs_one_scale  # other layers of the format may not have that
+    ]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from lowvram_init.model.kinds import Grain, Role
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.budget import Budget
-from lowvram_init.planning.cards import Capability, Card
+from lowvram_init.planning.cards import Card
 from lowvram_init.planning.grains import choose_grain
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.options import Options
@@ -22,16 +21,6 @@ from lowvram_init.planning.turns import GroupSize
 from lowvram_init.system.sizes import mib
 
 Formats = Mapping[str, str]  # a format's name by component, for those that can be quantized
-
-
-class FastKernel(NamedTuple):
-    """A kernel that a format would get on some cards."""
-
-    format: str
-    name: str
-    arithmetic: str | None  # at whose published speed it runs; None for that of the unquantized layer
-    oldest: Capability
-    gone_from: Capability
 
 
 @dataclass(frozen=True)
@@ -63,17 +52,12 @@ class Inventory:
     mode: Mode
     estimator: ActivationEstimator | None
     savers: Sequence[Saver]
-    kernels: Sequence[FastKernel]  # fastest first
     through_cache: bool = False
     notes: Sequence[str] = ()
     added: Sequence[str] = ()
 
     def formats(self, quantization: Quantization) -> dict[str, str]:
         return {name: quantization.format_name(name) for name in self.quantizable}
-
-    def kernel(self, format: str, capability: Capability | None) -> FastKernel | None:
-        here = (k for k in self.kernels if capability is not None and k.oldest <= capability < k.gone_from)
-        return next((kernel for kernel in here if kernel.format == format), None)
 
     def plan(self, formats: Formats, budget: Budget, options: Options) -> Plan:
         variants, estimator = self._chosen(formats), self.estimator_for(formats)
@@ -93,9 +77,7 @@ class Inventory:
         dit = max(dits, key=lambda variant: variant.nbytes, default=None)
         if dit is None or dit.work is None or self.estimator is None or not plan.fits:
             return None
-        held = max(dit.groups[Grain.BLOCKS], key=lambda group: (group.quantized, group.nbytes)).format
-        kernel = self.kernel(held, card.capability)
-        return step_seconds(plan, dit.work, self.estimator, card, kernel and kernel.arithmetic)
+        return step_seconds(plan, dit.work, self.estimator, card)
 
     def remarks(self, formats: Formats, quantization: Quantization) -> list[str]:
         """As the load's summary would give them."""

@@ -110,7 +110,7 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
         return with_branch(self.kernel.run(input, self.stored(), self.bias), input, self)
 
     def extra_repr(self) -> str:
-        kernels = (f", format={own.kernel.format.name}, kernel={own.kernel.name}" for own in self.quantized.values())
+        kernels = (f", format={own.kernel.format.name}, kernel={own.kernel.label}" for own in self.quantized.values())
         return super().extra_repr() + "".join(kernels)
 
 

@@ -13,12 +13,11 @@ import server
 import torch
 from checkpoints import edit_tensors
 from PIL import Image
+from planted import kernel_class
 
 from lowvram_init.cli.probes import images
-from lowvram_init.quant.formats import FP8
-from lowvram_init.quant.kernels import scaled_mm
-from lowvram_init.quant.kernels.base import Kernel
-from lowvram_init.quant.kernels.reference import reference
+from lowvram_init.quant import choice
+from lowvram_init.quant.kernels.reference import Reference
 from lowvram_init.system.sizes import MIB
 
 SCRIPT = Path(__file__).parents[2] / "scripts/measure_load_peak.py"
@@ -117,11 +116,11 @@ def test_verify_passes_a_sound_model_and_its_ignore_list_works(tiny, tmp_path, c
 
 @pytest.mark.slow
 def test_verify_fails_a_collapse_that_the_kernel_check_misses(tiny, tmp_path, cli, monkeypatch):
-    def run(x, tensors, bias):  # wrong only at a size that the checks do not try
-        out = reference(FP8).run(x, tensors, bias)
+    def run(format, x, tensors, bias):  # wrong only at a size that the checks do not try
+        out = Reference(format).run(x, tensors, bias)
         return out * float("nan") if x.shape[-2] == 64 and len(tensors[0]) == 128 else out
 
-    monkeypatch.setattr(scaled_mm, "TORCH_KERNELS", [Kernel("torch", FP8, run)])
+    monkeypatch.setattr(choice, "KERNELS", [kernel_class(run), Reference])
     status, out, _ = cli("verify", tiny, "-q", "fp8", "--out", tmp_path / "both.png", *QUICK)
     found = json.loads(out)
     assert (status, found["opaque_fraction"], len(found["faults"])) == (1, 0, 4)

@@ -84,14 +84,28 @@ def test_a_step_that_waits_for_the_bus_takes_as_long_as_its_bytes(plan):
     assert found["estimated_step_seconds"][0] > found["step_bytes"] / 31.5e9 > 0.4
 
 
-@pytest.mark.parametrize(
-    ("card", "dit"),
-    [("RTX 2070", "int8-convrot"), ("RTX 3070", "int8-convrot"), ("RTX 4060", "int8-convrot"), ("RTX 5060", "fp8")],
-)
-def test_auto_takes_the_fastest_8_bit_kernel_of_capabilities_7_5_to_12_0(card, dit, plan):
+def test_decoding_staging_and_the_disk_each_cost_seconds(plan, tmp_path):
+    def least(*flags):
+        return plan(*flags)["estimated_step_seconds"][0]
+
+    small = ("--card", "RTX 3090", "--size", "256x256")  # with few tokens, decoding is much of a step
+    assert least(*small) < least(*small, "-q", "int8") < least(*small, "-q", "int4", "--kernel", "reference")
+    streamed = ("--card", "RTX 5090", "--vram", "3GiB", "-q", "int8-convrot", "--size", "512x512")
+    mapped = (*streamed, "--cache-dir", tmp_path)
+    assert least(*streamed) < least(*mapped) < least(*mapped, "--ram", "2GiB") / 2
+
+
+@pytest.mark.parametrize("card", ["RTX 2070", "RTX 3070", "RTX 4060", "RTX 5060"])
+def test_auto_takes_the_8_bit_format_with_the_fewest_seconds_on_capabilities_7_5_to_12_0(card, plan):
     found = plan("--card", card, "-q", "auto")
-    assert found["formats"] == {"text_encoder": "int8", "transformer": dit}
-    assert "cutlass" in found["reasons"]["transformer"]
+    assert found["formats"] == {"text_encoder": "int8", "transformer": "int8-convrot"}
+    assert "comfy-kitchen" in found["reasons"]["transformer"]
+    others = [plan("--card", card, "-q", format)["estimated_step_seconds"] for format in ("int8", "fp8")]
+    assert found["estimated_step_seconds"] < min(others)
+
+
+def test_auto_follows_the_kernel_option(plan):
+    assert plan("--card", "RTX 5060", "-q", "auto", "--kernel", "cutlass")["formats"]["transformer"] == "fp8"
 
 
 @pytest.mark.parametrize(

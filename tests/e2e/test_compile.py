@@ -25,7 +25,7 @@ import json
 import torch
 from vllm import _custom_ops as ops
 from vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm import scaled_mm_kernel
-from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
+from lowvram_init.integrations.kernels.triton import Triton
 from lowvram_init.quant.kernels.base import LayerShape
 from lowvram_init.quant.check import find_fault
 from lowvram_init.quant.formats import FP8, INT8
@@ -42,8 +42,7 @@ ops.scaled_int8_quant = lambda x: (*INT8.quantize(x), None)
 shapes = [LayerShape(144, 272, bias, torch.bfloat16) for bias in (False, True)]
 faults = {
     kernel.format.name: [find_fault(kernel, shape, torch.device("cpu")) for shape in shapes]
-    for kernel in VLLM_KERNELS
-    if kernel.name == "triton"
+    for kernel in (Triton(FP8), Triton(INT8))
 }
 print(json.dumps([type(scaled_mm_kernel).__name__, faults]))
 """
@@ -53,7 +52,7 @@ import json
 import torch
 from scripts.absent_card import AbsentCard
 from lowvram_init.quant.formats import FP8
-from lowvram_init.quant.kernels.reference import reference
+from lowvram_init.quant.kernels.reference import Reference
 
 card = AbsentCard(86)
 with card.tensors:
@@ -62,7 +61,7 @@ with card.tensors:
     scales = torch.empty(512, 1, device="cuda")
 
 def layer(x, codes, scales):
-    return reference(FP8).run(x, (codes, scales), None).relu()
+    return Reference(FP8).run(x, (codes, scales), None).relu()
 
 def widen(codes):
     return codes.view(FP8.dtype).float()

@@ -18,8 +18,8 @@ from lowvram_init import LowVramError, OptionError
 from lowvram_init.cli.probes.images import psnr
 from lowvram_init.planning.activations import ActivationEstimator, Activations
 from lowvram_init.planning.plan import Place
-from lowvram_init.quant.formats import FP8
-from lowvram_init.quant.kernels import scaled_mm
+from lowvram_init.quant import choice
+from lowvram_init.quant.kernels.reference import Reference
 from lowvram_init.system.sizes import MIB
 
 pytestmark = pytest.mark.slow
@@ -148,7 +148,7 @@ def test_whole_model_compilation_is_refused_where_blocks_move(small, tiny, clean
 
 def test_planted_kernels_never_reach_an_image(flux, monkeypatch, caplog):
     expected = image_of(flux, quantization="fp8", lowvram={"kernel": "reference"}).tobytes()
-    monkeypatch.setattr(scaled_mm, "TORCH_KERNELS", [planted(FP8, fault) for fault in FAULTS])
+    monkeypatch.setattr(choice, "KERNELS", [*map(planted, FAULTS), Reference])
     assert image_of(flux, quantization="fp8").tobytes() == expected
     lines = [line for line in caplog.messages if "Passing over" in line]
     assert all(why in line for why, line in zip(FAULTS.values(), lines, strict=True))

@@ -2,19 +2,13 @@
 
 import json
 
-import comfy_kitchen
 import pytest
 import torch
 from checkpoints import logits, relative_error, stock_lm, write_lm
 from comfy_kitchen.backends.eager import quantization, w4a8_int8
 
 from lowvram_init import load
-from lowvram_init.integrations import comfy_kitchen as kitchen
-from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
-from lowvram_init.quant.check import find_fault
 from lowvram_init.quant.formats import FORMATS, INT8
-from lowvram_init.quant.kernels.base import LayerShape
-from lowvram_init.quant.kernels.choice import candidates
 from lowvram_init.quant.rotation import rotate
 
 CONVROT, INT4 = FORMATS["int8-convrot"], FORMATS["int4"]
@@ -91,21 +85,3 @@ def test_a_model_loads_is_planned_cached_and_exported(name, limit, tmp_path, cli
     assert cli("export", lm, tmp_path / "out", "-q", name)[0] == 0
     assert torch.equal(logits(load(tmp_path / "out", quantization=name)), expected)
     assert torch.equal(logits(load(lm, quantization=name, cache_dir=tmp_path / "cache")), expected)
-
-
-@pytest.mark.parametrize("format", [CONVROT, INT4])
-@pytest.mark.parametrize(
-    ("capability", "names"), [((7, 5), ["cutlass"]), ((8, 6), ["cutlass", "triton"]), ((12, 0), ["triton"]), (None, [])]
-)
-def test_only_fused_kernels_are_the_default(format, capability, names):
-    assert [kernel.name for kernel in candidates(format, None, capability, VLLM_KERNELS)] == names
-
-
-@pytest.mark.parametrize("has_cuda", [False, True])
-def test_comfy_kitchens_kernel_passes_the_check_and_comes_first_where_it_is_fused(has_cuda, monkeypatch):
-    assert find_fault(kitchen.KERNEL, LayerShape(64, 256, True, torch.bfloat16), torch.device("cpu")) is None
-    backends = comfy_kitchen.list_backends()
-    backends["cuda"]["available"] = has_cuda
-    monkeypatch.setattr(comfy_kitchen, "list_backends", lambda: backends)
-    first = candidates(CONVROT, None, (8, 6), [*VLLM_KERNELS, kitchen.KERNEL])[0]
-    assert first.name == ("comfy-kitchen" if has_cuda else "cutlass")

@@ -9,22 +9,26 @@ import torch
 from lowvram_init.cli.probes.kernel_speed import relative_speed, shape_to_time
 from lowvram_init.cli.status import status
 from lowvram_init.errors import first_line
-from lowvram_init.integrations import comfy_kitchen, seams
+from lowvram_init.integrations import kernels, seams  # noqa: F401 - it registers vLLM's kernels
 from lowvram_init.integrations.omni import in_process
 from lowvram_init.integrations.plugin import LOAD_FORMAT
 from lowvram_init.offload.check import check_streaming
 from lowvram_init.quant import fused
 from lowvram_init.quant.check import find_fault
-from lowvram_init.quant.formats import FP8, INT8
-from lowvram_init.quant.kernels.base import Kernel, LayerShape
-from lowvram_init.quant.kernels.reference import reference
-from lowvram_init.quant.kernels.scaled_mm import TORCH_KERNELS
+from lowvram_init.quant.formats import FORMATS, INT8
+from lowvram_init.quant.formats.ggml import Ggml
+from lowvram_init.quant.formats.nvfp4 import Nvfp4
+from lowvram_init.quant.kernels import KERNELS, Kernel, LayerShape
+from lowvram_init.quant.kernels.reference import Reference
 from lowvram_init.system import allocator, host_memory
 from lowvram_init.system import device as devices
 from lowvram_init.system.shortage import is_shortage
 from lowvram_init.system.sizes import mib, table
 
-_PACKAGES = ("lowvram-init", "torch", "vllm", "vllm-omni", "diffusers", "transformers", "torchao", "llvmlite", "triton")
+_PACKAGES = (
+    "lowvram-init", "torch", "vllm", "vllm-omni", "diffusers", "transformers", "comfy-kitchen", "torchao", "llvmlite",
+    "triton",
+)  # fmt: skip
 
 
 def _plugin_problems() -> list[str]:
@@ -47,10 +51,12 @@ def _seam_problems() -> list[str]:
 
 
 def _kernel_row(kernel: Kernel, device: torch.device, shape: LayerShape) -> list[str]:
-    label = f"{kernel.format.name} {kernel.name}"
-    if not kernel.exists_on(devices.capability(device)):
+    label = f"{kernel.format.name} {kernel.label}"
+    if not kernel.cards.include(devices.capability(device)):
         return [label, "does not exist on this device", ""]
     try:
+        if reason := kernel.why_not(shape, device):
+            return [label, f"not used: {reason}", ""]
         if fault := find_fault(kernel, shape, device):
             return [label, f"FAILS: {fault}", ""]
         return [label, "passes", f"{relative_speed(kernel, shape, device):.2f}x"]
@@ -60,9 +66,19 @@ def _kernel_row(kernel: Kernel, device: torch.device, shape: LayerShape) -> list
         return [label, "not checked: the card is full", ""]
 
 
+def _kernels(device: torch.device) -> list[Kernel]:
+    """Those of the formats that lowvram makes, and of two that it only reads."""
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    formats = [*FORMATS.values(), Ggml("Q4_K"), Nvfp4()]
+    found = [
+        k for cls in KERNELS if has_vllm or not cls.needs_vllm for format in formats for k in cls.for_format(format)
+    ]
+    return [kernel for kernel in found if not kernel.compiled or kernel.cards.include(devices.capability(device))]
+
+
 def _streaming(device: torch.device) -> str:
     try:
-        check_streaming(reference(INT8), torch.bfloat16, device)
+        check_streaming(Reference(INT8), torch.bfloat16, device)
     except Exception as error:  # a broken card is what this command is for
         return f"FAILS: {first_line(error)}"
     return "passes"
@@ -87,12 +103,7 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     rows.append(["CPU quantizer", "fused" if INT8.direct_encoder(torch.bfloat16, fused.LANES) else "torch"])
     rows.append(["plugin", "; ".join(plugin) or "registered"])
     rows.append(["upstream seams", ("; ".join(moved) or "hold") if has_omni else "not checked: no vLLM-Omni"])
-    kernels = [*map(reference, (INT8, FP8)), *TORCH_KERNELS, comfy_kitchen.KERNEL]
-    if importlib.util.find_spec("vllm") is not None:
-        from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
-
-        kernels += VLLM_KERNELS
     shape = shape_to_time(device)
-    verdicts = sorted(_kernel_row(kernel, device, shape) for kernel in kernels)
+    verdicts = sorted(_kernel_row(kernel, device, shape) for kernel in _kernels(device))
     text = f"{table(rows, left=2)}\n\n{table([['kernel', 'verdict', 'speed against bf16'], *verdicts], left=2)}"
     return f"```text\n{text}\n```", int(bool(plugin or moved) or any("FAILS" in row[1] for row in rows))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from lowvram_init.quant.check import sample_input, sample_layer
+from lowvram_init.quant.check import Sample
 from lowvram_init.quant.kernels.base import Kernel, LayerShape
 from lowvram_init.system import device as devices
 
@@ -31,14 +31,14 @@ def shape_to_time(device: torch.device) -> LayerShape:
     """A DiT's layer, or a small one on a device where that would take minutes."""
     square = torch.ones(1024, 1024, dtype=torch.bfloat16, device=device)
     width = 4096 if _seconds_per_call(lambda: square @ square, device) < 0.002 else 512
-    return LayerShape(width, width, True, torch.bfloat16)
+    return LayerShape(width, width, True, torch.bfloat16, one_scale=True)
 
 
 @torch.no_grad()
 def relative_speed(kernel: Kernel, shape: LayerShape, device: torch.device) -> float:
     """Above 1 is faster. The input has as many tokens as the layer has inputs."""
-    tensors, bias = sample_layer(kernel.format, shape, device)
-    x = sample_input(kernel, shape, shape.in_features, device)
-    weight = kernel.format.decode(tensors, shape.dtype)
+    sample = Sample(kernel, shape, device)
+    x, tensors, bias = sample.input(shape.in_features), sample.tensors, sample.bias
+    weight = kernel.format.decode_layer(tensors, shape.in_features, shape.dtype)
     plain = _seconds_per_call(lambda: F.linear(x, weight, bias), device)
     return plain / _seconds_per_call(lambda: kernel.run(x, tensors, bias), device)

@@ -17,7 +17,6 @@ from lowvram_init.integrations.conventions import RECOMPUTED, annotated
 from lowvram_init.integrations.huggingface.components import refuse_unread
 from lowvram_init.integrations.huggingface.interception import deferring_from_pretrained, refusing_remote_code
 from lowvram_init.integrations.omni.linears import VllmLinears, sensitive_layers
-from lowvram_init.integrations.vllm.kernels import VLLM_KERNELS
 from lowvram_init.model.assembly import BuildContext, Built, assemble
 from lowvram_init.model.audit import absent_sources
 from lowvram_init.model.checkpoints import CheckpointSet, read_whole
@@ -66,7 +65,7 @@ def build(
             model = assemble(checkpoints, parts, unused)
     refuse_unread(checkpoints)
     sensitive = frozenset(m for c in model.components if c.role is Role.DIT for m in sensitive_layers(c.module))
-    return built[0], annotated(dataclasses.replace(model, linears=VllmLinears(), kernels=VLLM_KERNELS), sensitive)
+    return built[0], annotated(dataclasses.replace(model, linears=VllmLinears(), in_vllm=True), sensitive)
 
 
 class _Router:

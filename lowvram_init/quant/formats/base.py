@@ -16,6 +16,9 @@ DirectEncoder = Callable[..., bool]
 FORMATS: dict[str, Format] = {}  # those that the quantization option can name
 _KINDS: dict[str, type[Format]] = {}
 _DECODED_AT_ONCE = 1 << 22  # weights
+LEAST_SCRATCH = 16 << 20  # the bytes of temporaries that decoding may take, however full the card is
+# The first of the bit patterns that are NaN or infinity, in the 8-bit floats, which PyTorch cannot reduce.
+_FIRST_SPECIAL = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}
 
 
 class TensorSpec(NamedTuple):
@@ -25,6 +28,7 @@ class TensorSpec(NamedTuple):
     shape: tuple[int, int]
     dtype: torch.dtype
     per_row: bool = False  # it describes whole rows, so a slice of columns keeps all of it
+    holds: torch.dtype | None = None  # the floats whose bits it holds, where `dtype` is an integer type
 
     @property
     def nbytes(self) -> int:
@@ -37,8 +41,9 @@ class Format(abc.ABC):
     kind: ClassVar[str] = ""  # names the class in exports; a format without one cannot be exported
     error_limit: ClassVar[float] = 0.04  # the summary names layers that lose more
     scratch_per_weight: ClassVar[int] = 9  # bytes that `encode` needs, its input included
-    default_kernels: ClassVar[tuple[str, ...]] = ()  # tried unasked, before the reference
+    w8a8_by_default: ClassVar[bool] = False  # quantizing the activations too costs little
     needs_whole_layer: ClassVar[bool] = False  # then it has `quantize_layer` and its own kernels, and no `encode`
+    rotation: int = 1  # the size of the Hadamard rotation that the stored weight has had
 
     def __init_subclass__(cls) -> None:
         if vars(cls).get("kind"):
@@ -56,6 +61,25 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """The values of the rows that `tensors` hold."""
+
+    def decode_rotated(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """The same, with the `rotation` left in."""
+        return self.decode(tensors, dtype)
+
+    @property
+    def decode_scratch(self) -> float:
+        """The bytes of temporaries, for each weight, that eager decoding holds beside its result."""
+        return 8
+
+    @property
+    def decode_traffic(self) -> float:
+        """The bytes, for each weight, that eager decoding to 16 bits reads and writes."""
+        return self.bytes_per_weight + 2 + 2 * self.decode_scratch
+
+    @property
+    def bytes_per_weight(self) -> float:
+        columns = self.column_multiple
+        return sum(spec.nbytes for spec in self.tensors(1, columns) if not spec.per_row) / columns
 
     def encode(self, rows: Tensor) -> tuple[Tensor, ...]:
         """The tensors for float32 `rows`, which may serve as scratch. Formats that we only read have none."""
@@ -79,11 +103,12 @@ class Format(abc.ABC):
 
     @property
     def kernel_format(self) -> Format | None:
-        """The format whose kernels multiply what `lower` gives. With None, the weight is decoded for each call."""
+        """The 8-bit format whose W8A8 kernels can multiply it. The rows' scales must be its last tensor."""
         return None
 
-    def lower(self, x: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        return x, tensors
+    def kernel_codes(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The codes in `kernel_format`, for a format that packs its own."""
+        return tensors[0]
 
     def direct_encoder(self, dtype: torch.dtype, columns: int) -> DirectEncoder | None:
         """A faster `encode` for the CPU, on addresses."""
@@ -91,7 +116,26 @@ class Format(abc.ABC):
 
     def is_finite(self, index: int, rows: Tensor) -> bool:
         """Whether these rows of the tensor at `index` are free of NaN and infinity."""
-        return all_finite(rows)
+        holds = self.tensors(1, self.column_multiple)[index].holds
+        if holds in _FIRST_SPECIAL:
+            return int((rows.view(torch.int8) & 0x7F).max()) < _FIRST_SPECIAL[holds]
+        if holds == torch.float8_e8m0fnu:
+            return int(rows.max()) < 255
+        return all_finite(rows if holds is None else rows.view(holds))
+
+    def random_tensors(self, rows: int, columns: int, generator: torch.Generator) -> list[Tensor]:
+        """Any codes, with finite scales, on the host. The start-up check so needs no encoder."""
+        tensors: list[Tensor] = []
+        for spec in self.tensors(rows, columns):
+            meaning = spec.holds or spec.dtype
+            shape = (rows, spec.shape[1] * spec.dtype.itemsize // meaning.itemsize)
+            draws = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+            if not meaning.is_floating_point:
+                values = (256 * draws).to(torch.uint8)
+            else:
+                values = 0.25 + draws if tensors else 4 * draws - 2  # only the first tensor has signs
+            tensors.append(values.to(meaning).view(spec.dtype))
+        return tensors
 
     def column_ranges(self, width: int, start: int, count: int) -> list[list[range]]:
         """For each tensor of a layer `width` wide, the columns that hold `count` of the weight's from `start`."""
@@ -111,8 +155,16 @@ class Format(abc.ABC):
     def quantize(self, weight: Tensor) -> tuple[Tensor, ...]:
         return self.encode(weight.to(torch.float32, copy=True))
 
+    def rows_within(self, scratch: int, rows: int, columns: int) -> int:
+        """How many of a layer's rows can be decoded at once with that many bytes of temporaries."""
+        if torch.compiler.is_compiling() or rows * columns * self.decode_scratch <= scratch:  # a compiler fuses them
+            return rows
+        return max(1, int(scratch / (self.decode_scratch + 2)) // columns)  # a run's result is a temporary too
+
     def decode_layer(self, tensors: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
-        return by_rows(lambda *part: self.decode(part, dtype), tensors, columns, dtype)
+        """`decode`, in little memory."""
+        step = tensors[0].shape[0] if torch.compiler.is_compiling() else max(1, _DECODED_AT_ONCE // columns)
+        return by_rows(lambda part: self.decode(part, dtype), tensors, step, columns, dtype)
 
     def describe(self) -> dict[str, Any]:
         return {"kind": self.kind, **dataclasses.asdict(self)}  # type: ignore[call-overload]
@@ -130,14 +182,16 @@ def described(description: Mapping[str, Any]) -> Format:
     return _KINDS[str(settings.pop("kind"))](**settings)
 
 
-def by_rows(decode: Callable[..., Tensor], tensors: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
-    """Decode a few rows at a time, since the temporaries are several times the result. A compiler fuses them away."""
-    rows, step = tensors[0].shape[0], max(1, _DECODED_AT_ONCE // columns)
-    if torch.compiler.is_compiling() or rows <= step:
-        return decode(*tensors)
+def by_rows(
+    decode: Callable[[Sequence[Tensor]], Tensor], tensors: Sequence[Tensor], step: int, columns: int, dtype: torch.dtype
+) -> Tensor:
+    """Decode `step` rows at a time."""
+    rows = tensors[0].shape[0]
+    if rows <= step:
+        return decode(tensors)
     result = tensors[0].new_empty((rows, columns), dtype=dtype)
     for start in range(0, rows, step):
-        result[start : start + step] = decode(*(tensor[start : start + step] for tensor in tensors))
+        result[start : start + step] = decode([tensor[start : start + step] for tensor in tensors])
     return result
 
 

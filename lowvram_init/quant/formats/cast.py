@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowvram_init.quant.formats.base import Format, TensorSpec, all_finite
-from lowvram_init.quant.formats.fp8 import bits_are_finite, widen
+from lowvram_init.quant.formats.base import Format, TensorSpec
+from lowvram_init.quant.formats.fp8 import widen
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Cast(Format):
     """The bytes of the values, which are cast for each call."""
 
     kind = "cast"
+    decode_scratch = 0
 
     dtype_name: str
 
@@ -32,12 +33,9 @@ class Cast(Format):
         return dtype
 
     def tensors(self, rows: int, columns: int) -> tuple[TensorSpec, ...]:
-        return (TensorSpec("weight", (rows, columns * self.dtype.itemsize), torch.int8),)
+        return (TensorSpec("weight", (rows, columns * self.dtype.itemsize), torch.int8, holds=self.dtype),)
 
     def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         if self.dtype.itemsize == 1:
             return widen(tensors[0], self.dtype, dtype)
         return tensors[0].view(self.dtype).to(dtype)
-
-    def is_finite(self, index: int, rows: Tensor) -> bool:
-        return bits_are_finite(rows, self.dtype) if self.dtype.itemsize == 1 else all_finite(rows.view(self.dtype))

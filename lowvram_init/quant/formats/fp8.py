@@ -17,16 +17,17 @@ class Fp8(RowScaled):
     kind = "fp8"
     dtype = torch.float8_e4m3fn
     limit = 448.0
-    default_kernels = ("cutlass", "torch", "torch-unfused", "triton")
+    w8a8_by_default = True
+    decode_traffic = 7
 
     def round_(self, rows: Tensor, scales: Tensor) -> Tensor:
-        return rows.div_(scales).to(self.dtype)
+        return self.codes_(rows.div_(scales))
+
+    def codes_(self, steps: Tensor) -> Tensor:
+        return steps.to(self.dtype)
 
     def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         return widen(tensors[0], self.dtype, dtype).mul_(tensors[1])
-
-    def is_finite(self, index: int, rows: Tensor) -> bool:
-        return bits_are_finite(rows, self.dtype) if index == 0 else super().is_finite(index, rows)
 
 
 def widen(codes: Tensor, stored: torch.dtype, dtype: torch.dtype) -> Tensor:
@@ -38,12 +39,6 @@ def widen(codes: Tensor, stored: torch.dtype, dtype: torch.dtype) -> Tensor:
     if stored == torch.float8_e5m2:
         return (bits << 8).view(torch.float16).to(dtype)
     return (((bits << 7) & ~0x4000).view(torch.float16).float() * 256).to(dtype)
-
-
-def bits_are_finite(codes: Tensor, dtype: torch.dtype) -> bool:
-    """For 8-bit floats, which PyTorch cannot reduce. NaN and infinity are the largest magnitudes."""
-    first_special = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}[dtype]
-    return int((codes.view(torch.int8) & 0x7F).max()) < first_special
 
 
 FP8 = Fp8()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lowvram_init.quant.formats.base import Format, TensorSpec
-from lowvram_init.quant.formats.fp8 import bits_are_finite, widen
-from lowvram_init.quant.packing import by_groups
+from lowvram_init.quant.formats.fp8 import widen
+from lowvram_init.quant.packing import scale_
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Fp8Blocks(Format):
     """A weight is its code times its group's scale."""
 
     kind = "fp8-blocks"
+    decode_traffic = 7.5
 
     group: int
     exponents: bool = False  # each scale is a byte b that stands for 2^(b - 127), and not a float32
@@ -28,21 +29,22 @@ class Fp8Blocks(Format):
     def column_multiple(self) -> int:
         return self.group
 
+    @property
+    def decode_scratch(self) -> float:
+        return 8 / self.group if self.exponents else 0
+
     def tensors(self, rows: int, columns: int) -> tuple[TensorSpec, ...]:
-        dtype = torch.uint8 if self.exponents else torch.float32
-        scales = TensorSpec("weight_scale", (rows, columns // self.group), dtype)
-        return TensorSpec("weight", (rows, columns), torch.int8), scales
+        codes = TensorSpec("weight", (rows, columns), torch.int8, holds=torch.float8_e4m3fn)
+        shape = (rows, columns // self.group)
+        if self.exponents:
+            return codes, TensorSpec("weight_scale", shape, torch.uint8, holds=torch.float8_e8m0fnu)
+        return codes, TensorSpec("weight_scale", shape, torch.float32)
 
     def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         codes, scales = tensors
         if self.exponents:
             scales = (scales.int() << 23).view(torch.float32)
-        return by_groups(widen(codes, torch.float8_e4m3fn, dtype), scales)
-
-    def is_finite(self, index: int, rows: Tensor) -> bool:
-        if index == 0:
-            return bits_are_finite(rows, torch.float8_e4m3fn)
-        return int(rows.max()) < 255 if self.exponents else super().is_finite(index, rows)
+        return scale_(widen(codes, torch.float8_e4m3fn, dtype), scales)
 
 
 MXFP8 = Fp8Blocks(32, exponents=True)

@@ -11,9 +11,6 @@ from lowvram_init.quant.formats.base import Format, TensorSpec, register
 from lowvram_init.quant.formats.int8 import INT8
 from lowvram_init.quant.rotation import SMALLEST_SIZE, USUAL_SIZE, rotate, size_for
 
-# Those that quantize the input and scale the output in the matmul's own pass. `torch._int_mm` is slower than bf16.
-FUSED_KERNELS = ("comfy-kitchen", "cutlass", "triton")
-
 
 @dataclass(frozen=True)
 class Int8Convrot(Format):
@@ -22,7 +19,8 @@ class Int8Convrot(Format):
     kind = name = "int8-convrot"
     error_limit = 0.02  # rows lose about 0.008, outliers or not
     scratch_per_weight = 17
-    default_kernels = FUSED_KERNELS
+    w8a8_by_default = True
+    decode_scratch = 0
 
     rotation: int = USUAL_SIZE
     weight_only: bool = False
@@ -54,8 +52,8 @@ class Int8Convrot(Format):
     def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         return rotate(INT8.decode(tensors, torch.float32), self.rotation).to(dtype)
 
-    def lower(self, x: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        return rotate(x, self.rotation), tensors
+    def decode_rotated(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        return INT8.decode(tensors, dtype)
 
 
 register(Int8Convrot())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowvram_init.quant.formats.base import Format, TensorSpec
-from lowvram_init.quant.packing import by_groups, look_up, unpack
+from lowvram_init.quant.packing import look_up_pairs, scale_
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,8 @@ class Nf4(Format):
     """A weight is its code's level times the largest magnitude in its block."""
 
     kind = name = "nf4"
+    decode_scratch = 2
+    decode_traffic = 10.6
 
     levels: tuple[float, ...]
     block: int
@@ -29,4 +31,4 @@ class Nf4(Format):
 
     def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         packed, scales = tensors
-        return by_groups(look_up(self.levels, unpack(packed, 4, high_first=True)), scales).to(dtype)
+        return scale_(look_up_pairs(self.levels, packed, dtype), scales)

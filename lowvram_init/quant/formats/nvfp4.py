@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from lowvram_init.quant.formats.base import Format, TensorSpec
-from lowvram_init.quant.formats.fp8 import bits_are_finite, widen
-from lowvram_init.quant.packing import by_groups, look_up, unpack
+from lowvram_init.quant.formats.fp8 import widen
+from lowvram_init.quant.packing import look_up_pairs, scale_
 
-_E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+_E2M1 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 
 @dataclass(frozen=True)
@@ -19,18 +19,17 @@ class Nvfp4(Format):
 
     kind = name = "nvfp4"
     column_multiple = 16
+    decode_scratch = 2.3
+    decode_traffic = 11.6
 
     def tensors(self, rows: int, columns: int) -> tuple[TensorSpec, ...]:
         return (
             TensorSpec("weight", (rows, columns // 2), torch.int8),
-            TensorSpec("weight_scale", (rows, columns // 16), torch.uint8),  # e4m3fn
+            TensorSpec("weight_scale", (rows, columns // 16), torch.uint8, holds=torch.float8_e4m3fn),
             TensorSpec("weight_scale_2", (rows, 1), torch.float32, per_row=True),
         )
 
     def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         packed, group_scales, row_scales = tensors
         scales = widen(group_scales, torch.float8_e4m3fn, torch.float32) * row_scales
-        return by_groups(look_up(_E2M1, unpack(packed, 4, high_first=True)), scales).to(dtype)
-
-    def is_finite(self, index: int, rows: Tensor) -> bool:
-        return bits_are_finite(rows, torch.float8_e4m3fn) if index == 1 else super().is_finite(index, rows)
+        return scale_(look_up_pairs(_E2M1, packed, dtype), scales)

@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowvram_init.quant.formats.base import Format, TensorSpec, by_rows, register
-from lowvram_init.quant.formats.fp8 import bits_are_finite, widen
+from lowvram_init.quant.formats.base import Format, TensorSpec, register
+from lowvram_init.quant.formats.fp8 import widen
 from lowvram_init.quant.formats.int8 import INT8
-from lowvram_init.quant.formats.int8_convrot import FUSED_KERNELS
-from lowvram_init.quant.packing import by_groups, look_up, unpack
+from lowvram_init.quant.packing import scaled, select_levels, unpack
 from lowvram_init.quant.rotation import SMALLEST_SIZE, USUAL_SIZE, rotate, size_for
 
 # Lloyd-Max levels for groups of 16 normal values, each divided by its largest magnitude.
@@ -33,7 +32,8 @@ class PackedInt(Format):
     kind = "packed-int"
     error_limit = 0.1  # rows lose about 0.071 in 4 bits
     scratch_per_weight = 24
-    default_kernels = FUSED_KERNELS
+    w8a8_by_default = True
+    decode_scratch = 4.3
 
     bits: int = 4  # or 6: the low 4 bits of a row come first, then its high 2
     group: int = 16
@@ -64,7 +64,7 @@ class PackedInt(Format):
     def tensors(self, rows: int, columns: int) -> tuple[TensorSpec, ...]:
         return (
             TensorSpec("weight", (rows, columns * self.bits // 8), torch.int8),
-            TensorSpec("weight_s_rel", (rows, columns // self.group), torch.uint8),  # e4m3fn
+            TensorSpec("weight_s_rel", (rows, columns // self.group), torch.uint8, holds=torch.float8_e4m3fn),
             TensorSpec("weight_s_channel", (rows, 1), torch.float32, per_row=True),
         )
 
@@ -75,24 +75,30 @@ class PackedInt(Format):
             ranges[0] = [range(start // 2, (start + count) // 2), range(high + start // 4, high + (start + count) // 4)]
         return ranges
 
-    def is_finite(self, index: int, rows: Tensor) -> bool:
-        return bits_are_finite(rows, torch.float8_e4m3fn) if index == 1 else super().is_finite(index, rows)
+    @property
+    def decode_traffic(self) -> float:
+        return 9.2 if self.codebook else 29
 
     def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        packed, group_scales, row_scales = tensors
-        return rotate(self._int8_values(packed, group_scales).mul_(row_scales), self.rotation).to(dtype)
+        return rotate(self.decode_rotated(tensors, torch.float32), self.rotation).to(dtype)
 
-    def lower(self, x: Tensor, tensors: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        codes = by_rows(lambda *part: self._int8_values(*part).to(torch.int8), tensors[:2], x.shape[-1], torch.int8)
-        return rotate(x, self.rotation), (codes, tensors[2])
+    def decode_rotated(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        return INT8.decode((self.kernel_codes(tensors), tensors[2]), dtype)
 
-    def _int8_values(self, packed: Tensor, group_scales: Tensor) -> Tensor:
+    def kernel_codes(self, tensors: Sequence[Tensor]) -> Tensor:
+        packed, group_scales, _ = tensors
+        if self.codebook and not torch.compiler.is_compiling():
+            return _looked_up(self.codebook, packed, group_scales)
         low_bytes = packed.shape[1] * 4 // self.bits
         codes = unpack(packed[:, :low_bytes], 4)
         if self.bits == 6:
-            codes = codes | unpack(packed[:, low_bytes:], 2) << 4
-        levels = look_up(self.codebook, codes) if self.codebook else codes.float().sub_(1 << self.bits - 1)
-        return by_groups(levels, widen(group_scales, torch.float8_e4m3fn, torch.float32)).round_().clamp_(-127, 127)
+            codes = codes.add_(unpack(packed[:, low_bytes:], 2), alpha=16)
+        scales = widen(group_scales, torch.float8_e4m3fn, torch.float32)
+        if self.codebook:
+            values = scaled(select_levels(self.codebook, codes), scales, torch.float32)
+        else:  # an integer level times an FP8 scale is exact in float16
+            values = scaled(codes.view(torch.int8).sub_(1 << self.bits - 1), scales, torch.float16)
+        return values.round_().clamp_(-127, 127).to(torch.int8)
 
     def encode(self, rows: Tensor) -> tuple[Tensor, ...]:
         """Give each group the stored scale with the least squared error, and each weight its nearest code."""
@@ -105,6 +111,23 @@ class PackedInt(Format):
         pairs = codes.view(torch.int16)  # the even column is the low byte
         packed = (pairs | pairs >> 4).to(torch.int8).view(len(rows), -1)
         return packed, best.add_(_SCALE_BITS.start).to(torch.uint8).view(len(rows), -1), row_scales
+
+
+def _looked_up(codebook: tuple[float, ...], packed: Tensor, group_scales: Tensor) -> Tensor:
+    """A byte and its group's scale decide two int8 codes, so one look-up gives both."""
+    # An ordinary copy would wait for all the kernels that are queued.
+    codes = _codes_by_scale(codebook).to(packed.device, non_blocking=True)
+    low, high = torch.broadcast_tensors(codes[:, None, :], codes[:, :, None])
+    pairs = torch.stack([low, high], dim=-1).view(torch.int16).flatten()
+    groups = packed.view(torch.uint8).unflatten(1, (group_scales.shape[1], -1))
+    indices = torch.add(groups, group_scales.int().unsqueeze(-1), alpha=256)
+    return pairs.index_select(0, indices.flatten()).view(torch.int8).view(len(packed), -1)
+
+
+@functools.cache
+def _codes_by_scale(codebook: tuple[float, ...]) -> Tensor:
+    scales = torch.arange(256, device="cpu").to(torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num_(0)
+    return torch.outer(scales, scales.new_tensor(codebook)).round_().clamp_(-127, 127).to(torch.int8)
 
 
 def _cells(rotated: Tensor, scratch: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -19,12 +20,17 @@ class RowScaled(Format):
 
     dtype: ClassVar[torch.dtype]  # what the codes' bits mean
     limit: ClassVar[float]  # a row's largest magnitude, in steps of its scale
+    decode_scratch = 0
 
     weight_only: bool = False  # the file's maker wants the activations left alone
 
     @abc.abstractmethod
     def round_(self, rows: Tensor, scales: Tensor) -> Tensor:
         """The codes of float32 `rows`, which serve as scratch."""
+
+    @abc.abstractmethod
+    def codes_(self, steps: Tensor) -> Tensor:
+        """The nearest codes to values that are in steps of their scale, and which serve as scratch."""
 
     @property
     def name(self) -> str:
@@ -36,7 +42,8 @@ class RowScaled(Format):
 
     def tensors(self, rows: int, columns: int) -> tuple[TensorSpec, ...]:
         scales = TensorSpec("weight_scale", (rows, 1), torch.float32, per_row=True)
-        return TensorSpec("weight", (rows, columns), torch.int8), scales
+        holds = self.dtype if self.dtype.is_floating_point else None
+        return TensorSpec("weight", (rows, columns), torch.int8, holds=holds), scales
 
     def encode(self, rows: Tensor) -> tuple[Tensor, ...]:
         largest = torch.maximum(rows.amax(-1, keepdim=True), rows.amin(-1, keepdim=True).neg())
@@ -44,10 +51,15 @@ class RowScaled(Format):
         scales = (largest / torch.full_like(largest, self.limit)).clamp_min(fused.SMALLEST_SCALE)
         return self.round_(rows, scales).view(torch.int8), scales
 
-    def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        codes, scales = tensors
-        # Every code is exact in 16 bits, and the float32 scale makes the product round only once.
-        return codes.view(self.dtype).to(dtype).mul_(scales)
+    def quantize_tokens(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes of a matrix of activations, and a scale for each row, with no float32 copy of it."""
+        largest = torch.linalg.vector_norm(x, math.inf, dim=-1, keepdim=True).float()
+        scales = largest.div(self.limit).clamp_min_(fused.SMALLEST_SCALE)
+        # float16 has three bits more than a code, and holds the largest.
+        dtype = torch.float16 if x.itemsize == 2 else x.dtype
+        if torch.compiler.is_compiling() or x.requires_grad:
+            return self.codes_((x / scales).to(dtype)), scales
+        return self.codes_(torch.div(x, scales, out=torch.empty_like(x, dtype=dtype))), scales
 
     def decode_layer(self, tensors: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
         return self.decode(tensors, dtype)  # it has no temporaries

@@ -30,12 +30,12 @@ class Stacked(Format):
         )
 
     def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        return torch.cat([format.decode(own, dtype) for format, own in self._split(tensors)])
+        return torch.cat([format.decode(own, dtype) for format, own in self.split(tensors)])
 
     def decode_layer(self, tensors: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
-        return torch.cat([format.decode_layer(own, columns, dtype) for format, own in self._split(tensors)])
+        return torch.cat([format.decode_layer(own, columns, dtype) for format, own in self.split(tensors)])
 
-    def _split(self, tensors: Sequence[Tensor]) -> Iterator[tuple[Format, Sequence[Tensor]]]:
+    def split(self, tensors: Sequence[Tensor]) -> Iterator[tuple[Format, Sequence[Tensor]]]:
         start = 0
         for format, count in self.runs:
             end = start + len(format.tensors(count, format.column_multiple))
