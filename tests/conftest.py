@@ -30,11 +30,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also repeat the checks for every family and format")
+
+
+def pytest_collection_modifyitems(config, items):
     """Files that start vLLM go last: it keeps tensors on the card, which would upset the tests with tight budgets.
 
     Among those the longest goes first, or one worker would finish it alone.
     """
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: (item.path in slow, item.path.name != "test_server.py"))
 
