@@ -168,8 +168,7 @@ class Loader:
         files = _files_of(model)
         for file in files:
             file.check_unchanged()
-        is_read_by_us = streams and not self.runtime.mode.is_upstream_offload
-        mapped = [] if is_read_by_us else [found for own in placements.values() for found in own.ranges if found]
+        mapped = [] if streams else [found for own in placements.values() for found in own.ranges if found]
         watch = Watch(model, [file for file in files if file.is_held], mapped, self.options.watch)
         if not model.is_pipeline:  # it has no requests, and its weights may be used at once
             watch.check_files()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lowvram_init.errors import OptionError, UnsupportedError
+from lowvram_init.errors import OptionError
 from lowvram_init.loading import cache
 from lowvram_init.loading.layout import final_bytes
 from lowvram_init.loading.runtime import RuntimeConfig
@@ -71,7 +71,7 @@ def plan_load(model: Model, options: Options, runtime: RuntimeConfig) -> LoadPla
     skeleton, inventory = defer_heads(model), None
     model = selection.assign_formats(skeleton, options)
     selection.refuse_slips(model, options)
-    _refuse_conflicts(model, options, runtime)
+    _refuse_conflicts(model, options)
     tenants.forget_the_deleted(runtime.device)
     evictable = tenants.can_free(tenants.others(runtime.device))
     budget = find_budget(options, runtime.device, ranks=runtime.ranks, plan_only=runtime.plan_only, evictable=evictable)
@@ -98,11 +98,9 @@ def place(model: Model, options: Options, runtime: RuntimeConfig, budget: Budget
     return LoadPlan(model, plan, sizes(grain), budget, estimator, savers, through_cache, grain)
 
 
-def _refuse_conflicts(model: Model, options: Options, runtime: RuntimeConfig) -> None:
+def _refuse_conflicts(model: Model, options: Options) -> None:
     check_name(options.kernel)
     formats = {weight.format for weight in model.weights() if weight.format}
-    if runtime.mode.is_upstream_offload and any(format.needs_whole_layer for format in formats):
-        raise UnsupportedError(f"{runtime.mode.value} cannot move torchao's tensors. Leave the flag out.")
     if options.quantization.automatic and any(format.needs_whole_layer for format in formats):
         raise OptionError("auto cannot choose beside a torchao config. Name a format for each component.")
 

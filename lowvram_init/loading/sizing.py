@@ -70,7 +70,7 @@ def _label(weight: Weight | None) -> str:
 def usable_savers(model: Model, runtime: RuntimeConfig) -> list[MemorySaver]:
     """Those inside the denoiser need its blocks to be ours to hook, and ranks must all make the same calls."""
     savers = find_savers(model) if model.is_pipeline else []
-    if runtime.mode is not Mode.FIT:
+    if runtime.mode is Mode.WHOLE:
         return [saver for saver in savers if saver.phase is not Phase.DENOISE]
     return [saver for saver in savers if not runtime.is_parallel or saver.effect is not Effect.ROUNDING]
 

@@ -17,13 +17,12 @@ from lowvram_init.offload.spill import SpillStore
 from lowvram_init.offload.state import HeldTensor, OffloadState, note_unchanged
 from lowvram_init.offload.tenants import LOCK
 from lowvram_init.offload.turns import Turns
+from lowvram_init.planning.budget import PINNABLE
 from lowvram_init.planning.plan import Place, Plan
 from lowvram_init.planning.turns import GroupSize
 from lowvram_init.system import allocator
 from lowvram_init.system.log import logger
 from lowvram_init.system.sizes import mib
-
-PINNABLE = 0.75  # of the host's budget: pinned pages can never be swapped or compacted
 
 
 class Pinning:

@@ -19,6 +19,7 @@ from lowvram_init.offload.room import Room
 from lowvram_init.offload.savers.base import Workspace
 from lowvram_init.offload.terms import Terms, TermsPolicy
 from lowvram_init.offload.turns import Turns
+from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.plan import Plan
 from lowvram_init.planning.request import PhaseBytes, Request
 from lowvram_init.planning.savers import Effect
@@ -126,7 +127,7 @@ class RequestMemoryManager:
         room = self._room.make(terms.needs, terms.ceiling) - terms.needs.denoise
         if job.request == plan.request:
             room = min(room, plan.weights.denoise - plan.resident_bytes + self.residency.evicted_bytes)
-        self._turns.start(room)
+        self._turns.start(0 if plan.mode is Mode.LAYERWISE_OFFLOAD else room)
 
     def _apply_savers(self, job: _Job) -> None:
         job.savers.close()

@@ -21,7 +21,7 @@ def _components(plan: Plan) -> dict[str, dict[str, Any]]:
             place = "card"
         elif plan.budget.card is None:
             place = "host"
-        elif plan.mode is Mode.CPU_OFFLOAD or in_steps == len(blocks) > resident or not blocks:
+        elif in_steps == len(blocks) > resident or not blocks:
             place = "card in its turn"
         else:
             place = f"{in_steps} of {len(blocks)} blocks on the card" + (" in its turn" if in_steps > resident else "")
@@ -118,10 +118,11 @@ def refusal(plan: Plan) -> str:
     budget, reasons = plan.budget, []
     quantize = [] if any(item.quantized for item in plan.places) else ["set the quantization to auto"]
     if not plan.fits_card and budget.card is not None:
-        cures = quantize + {
-            Mode.FIT: ["plan for a smaller size"] if not plan.smaller_than_usual else [],
-            Mode.WHOLE: ["let blocks stream, as load_pipeline and the server do"],
-        }.get(plan.mode, [f"leave out {plan.mode.value}, so that lowvram places the weights itself"])
+        cures = list(quantize)
+        if plan.mode is Mode.WHOLE:
+            cures.append("let blocks stream, as load_pipeline and the server do")
+        elif not plan.smaller_than_usual:
+            cures.append("plan for a smaller size")
         if budget.is_described:
             cures += ["set a smaller reserve"] if budget.reserve else []
         elif budget.card_source != FREE_MEMORY:
@@ -136,7 +137,7 @@ def refusal(plan: Plan) -> str:
         )
     if not plan.fits_host:
         cures = [*quantize, "set cache_dir, or serve a folder from `lowvram export`, so that weights stay in files"]
-        cures += [f"leave out {plan.mode.value}"] if plan.mode.is_upstream_offload else []
+        cures += [f"leave out {plan.mode.value}"] if plan.mode.is_preset else []
         reasons.append(
             f"It does not fit the host: it needs {mib(plan.bytes_in(Place.HOST))}, and there are {mib(budget.host)} "
             f"({budget.host_source}). What would help: {'; '.join(cures)}."

@@ -13,7 +13,7 @@ _MOST_IN_TRANSIT = 4  # the buffers may take one part in this many of the card
 def choose_grain(plan_with: Callable[[Grain], Plan]) -> tuple[Grain, Plan]:
     """Inner blocks where the outer ones are large against the budget, and layers only to avoid a refusal."""
     grain, plan = Grain.BLOCKS, plan_with(Grain.BLOCKS)
-    if plan.mode is not Mode.FIT or (card := plan.budget.card) is None:
+    if plan.mode is Mode.WHOLE or (card := plan.budget.card) is None:
         return grain, plan
     for finer in (Grain.INNER_BLOCKS, Grain.LAYERS):
         is_bulky = finer is Grain.INNER_BLOCKS and _buffer_bytes(plan) > card // _MOST_IN_TRANSIT

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from lowvram_init.model.kinds import Kind, Role
 from lowvram_init.planning.request import PhaseBytes
-from lowvram_init.planning.turns import GroupSize, find_turns, transit_bytes, weights_by_eviction
+from lowvram_init.planning.turns import GroupSize, find_turns, weights_by_eviction
 
 
 class Mode(enum.Enum):
-    """Who places the weights, and how."""
+    """How much of the card the weights may take. vLLM-Omni's two flags are presets that take less than fits."""
 
-    FIT = "fit"  # as much on the card as fits, and the rest streamed
-    WHOLE = "whole"  # everything on the device
-    CPU_OFFLOAD = "--enable-cpu-offload"
-    LAYERWISE_OFFLOAD = "--enable-layerwise-offload"
+    FIT = "fit"  # as much as fits, and the rest is streamed
+    WHOLE = "whole"  # everything is on the device
+    CPU_OFFLOAD = "--enable-cpu-offload"  # an encoder or a DiT is on the card only while it runs
+    LAYERWISE_OFFLOAD = "--enable-layerwise-offload"  # every block is streamed
 
     @property
-    def is_upstream_offload(self) -> bool:
+    def is_preset(self) -> bool:
         return self in (Mode.CPU_OFFLOAD, Mode.LAYERWISE_OFFLOAD)
 
 
@@ -46,9 +46,8 @@ def by_component(items: Iterable[GroupSize]) -> list[int]:
 def find_layouts(items: Sequence[GroupSize], mode: Mode) -> list[list[Layout]]:
     """One list for each order of eviction, with the fullest card first."""
     total = sum(item.nbytes for item in items)
-    if mode is not Mode.FIT:
-        off, working = _upstreams_layout(items, mode)
-        return [[Layout(off, len(off), PhaseBytes(*[total - sum(item.nbytes for item in off) + working] * 3))]]
+    if mode is Mode.WHOLE:
+        return [[Layout([], 0, PhaseBytes(total, total, total))]]
     turns = find_turns(items)
 
     def along(order: Sequence[GroupSize]) -> list[Layout]:
@@ -56,20 +55,14 @@ def find_layouts(items: Sequence[GroupSize], mode: Mode) -> list[list[Layout]]:
         return [Layout(order, count, PhaseBytes(*(total + size for size in sizes))) for count, sizes in changes]
 
     once, steps, idle, last = _tiers(items)
+    if mode.is_preset:
+        trunks = sorted(idle + last, key=lambda item: item.role is Role.VAE)
+        always_off = once + steps + [t for t in trunks if mode is Mode.CPU_OFFLOAD and t.role is not Role.VAE]
+        layouts = along(once + steps + trunks)[len(always_off) :]
+        return [layouts, layouts[:1]]
     trunks_last, trunks_early = along(once + steps + idle + last), along(once + idle + steps + last)
     # The third keeps every trunk on the card, for a host that has no room for them.
     return [trunks_last, trunks_early, trunks_last[: len(once) + len(steps) + 1]]
-
-
-def _upstreams_layout(items: Sequence[GroupSize], mode: Mode) -> tuple[list[GroupSize], int]:
-    """What is off the card, and the most of it that is on at one time."""
-    if mode is Mode.CPU_OFFLOAD:
-        off = [item for item in items if item.role in (Role.DIT, Role.ENCODER)]
-        return off, max(sum(item.nbytes for item in off if item.role is Role.ENCODER), *by_component(off))
-    if mode is Mode.LAYERWISE_OFFLOAD:
-        off = [item for item in items if item.kind is Kind.BLOCK]
-        return off, sum(transit_bytes(item.nbytes for item in off if item.role is role) for role in Role)
-    return [], 0
 
 
 def _spread(index: int) -> float:

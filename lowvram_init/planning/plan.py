@@ -91,7 +91,7 @@ class Plan:
     @property
     def step_bytes(self) -> int:
         """The weights that cross the bus in each denoising step. Of the main DiTs, only one runs in a step."""
-        if self.mode is Mode.CPU_OFFLOAD or self.budget.card is None:
+        if self.budget.card is None:
             return 0
         streamed = [item for item in self._offloaded() if item.role is Role.DIT and item not in self.restored]
         beside = sum(item.nbytes for item in streamed if item.runs_beside)
@@ -102,8 +102,6 @@ class Plan:
         """And those that cross it once in a request."""
         if self.budget.card is None:
             return 0
-        if self.mode is Mode.CPU_OFFLOAD:
-            return sum(item.nbytes for item in self._offloaded())
         once = (item for item in self._offloaded() if item.role is not Role.DIT or item in self.restored)
         return sum(item.nbytes for item in once if item.kind is not Kind.TABLE)
 
@@ -229,11 +227,12 @@ def _placed(plan: Plan, layouts: Sequence[Layout]) -> Plan:
     layout = min(layouts, key=lambda layout: max(most, _peak(layout.weights, plan.activations)))
     places = dict.fromkeys(plan.places, Place.CARD) | dict.fromkeys(layout.offloaded, Place.HOST)
     plan = dataclasses.replace(plan, places=places, weights=layout.weights)
-    if plan.mode is Mode.FIT:
+    if plan.mode is not Mode.WHOLE:
         resident, restored = plan.bytes_in(Place.CARD), set()
         weights = PhaseBytes(resident, resident, resident)
         for turn in find_turns(places):
-            own = lay_out(turn, layout.offloaded, most - resident - plan.activations[turn.phase])
+            room = 0 if plan.mode is Mode.LAYERWISE_OFFLOAD else most - resident - plan.activations[turn.phase]
+            own = lay_out(turn, layout.offloaded, room)
             restored.update(own.restored)
             weights = weights.changed(turn.phase, max(weights[turn.phase], resident + own.nbytes))
         plan = dataclasses.replace(plan, weights=weights, restored=frozenset(restored), eviction_order=layout.order)
@@ -242,8 +241,6 @@ def _placed(plan: Plan, layouts: Sequence[Layout]) -> Plan:
 
 def _with_files_mapped(plan: Plan) -> Plan:
     """Some files are made to be mapped. Others are mapped only as far as the host is too small."""
-    if plan.mode is Mode.LAYERWISE_OFFLOAD:  # it copies every block
-        return plan
     places, excess = dict(plan.places), plan.bytes_in(Place.HOST) + plan.spill - plan.budget.host
     for item in sorted(places, key=lambda item: (not item.best_mapped, item.role is Role.DIT)):
         if places[item] is Place.HOST and item.mappable and (item.best_mapped or excess > 0):

@@ -74,7 +74,7 @@ def test_the_server_streams_a_gguf_and_rotated_int8_from_their_files(small, tmp_
     assert psnr(stock_image(small, tmp_path / "stock", values), image) >= 40
 
 
-def test_every_comfy_format_mixed_within_fused_layers_also_under_upstream_offload(families, tmp_path):
+def test_every_comfy_format_mixed_within_fused_layers_also_under_the_offload_flags(families, tmp_path):
     base, file = families["qwen-image"], tmp_path / "dit.safetensors"
     dit = load_file(base / DIT)
     values = makers.write_comfy(file, dit, in_turn(dit, list(makers.COMFY)), "model.diffusion_model.")

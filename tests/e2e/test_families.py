@@ -80,7 +80,7 @@ def test_both_backends_quantize_the_pinned_layers(family, families, tiny):
 
 @pytest.mark.parametrize("flag", ["enable_cpu_offload", "enable_layerwise_offload"])
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "qwen-image-edit"])
-def test_a_family_works_under_upstream_offload(family, flag, families, baselines):
+def test_a_family_works_under_an_offload_flag(family, flag, families, baselines):
     model, request = families[family], REQUESTS.get(family, {})
     expected = baselines[family, "int8"].tobytes()
     with engine(model, quantization="int8", **{flag: True}) as offloaded:

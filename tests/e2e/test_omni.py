@@ -86,18 +86,16 @@ def test_every_placement_gives_the_same_bytes(small, clean_card, monkeypatch, ca
 
 
 @pytest.mark.parametrize("flag", OFFLOAD_FLAGS)
-@pytest.mark.parametrize("pinned", [True, False])
-def test_upstream_offload_gives_the_same_bytes_and_keeps_the_card_empty(flag, pinned, tiny, tiny_int8, clean_card):
-    ram = {} if pinned else {"ram": "2.6MiB" if flag == "enable_cpu_offload" else "2MiB"}
-    with engine(tiny, quantization="int8", enforce_eager=False, lowvram=ram, **{flag: True}) as running:
-        pipeline, loaded = running.runner.pipeline, running.runner.loaded
-        assert pipeline.transformer._decode_graph_manager is None  # CUDA would keep the DiT on the card for its graphs
-        assert running.runner.od_config.pin_cpu_memory == pinned
-        assert all(c.device_bytes < c.host_bytes for c in loaded.report.components if c.name == "transformer")
+def test_an_offload_flag_gives_the_same_bytes_and_keeps_the_card_empty(flag, tiny, tiny_int8, caplog):
+    with engine(tiny, quantization="int8", enforce_eager=False, **{flag: True}) as running:
+        assert running.runner.offload_backend is None
+        assert running.runner.pipeline.transformer._decode_graph_manager is None  # a graph would replay moved weights
+        loaded = torch.accelerator.memory_allocated()
+        sizes = {c.name: (c.device_bytes, c.host_bytes) for c in running.runner.loaded.report.components}
+        assert [name for name, (card, host) in sizes.items() if card < host] == ["text_encoder", "transformer"]
         assert [running.paint().tobytes() for _ in range(2)] == [tiny_int8] * 2
-        encoder = next(pipeline.text_encoder.model.language_model.layers[1].mlp.up_proj.parameters())
-        assert encoder.is_cpu or not encoder.numel()
-        assert flag != "enable_cpu_offload" or encoder.is_pinned() == pinned
+        assert torch.accelerator.memory_allocated() - loaded < sizes["transformer"][1] / 2
+    assert ("each denoising step: 0 MiB" in caplog.text) == (flag == "enable_cpu_offload")
 
 
 @pytest.mark.parametrize("dit", [None, "int8"])
@@ -239,7 +237,7 @@ def test_an_export_serves_the_same_bytes_from_its_files(quantization, small, tmp
         assert running.paint().tobytes() == expected
 
 
-def test_the_server_uses_a_cache_under_upstream_offload_too(tiny, tiny_int8, tmp_path):
+def test_the_server_uses_a_cache_under_the_offload_flags_too(tiny, tiny_int8, tmp_path):
     for config in ({}, {"enable_cpu_offload": True}, {"enable_layerwise_offload": True}):
         assert (
             image_of(tiny, quantization="int8", lowvram={"cache_dir": str(tmp_path)}, **config).tobytes() == tiny_int8

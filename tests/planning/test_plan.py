@@ -92,12 +92,20 @@ def test_a_short_host_maps_what_it_can_and_then_refuses():
 
 
 def test_a_refusal_gives_the_need_the_budget_and_a_cure():
-    plan = plan_for(6000, mode=Mode.CPU_OFFLOAD)
-    assert plan.device_bytes == (6400 + 600) * MIB
+    plan = plan_for(900, request=Request(1024, 1024))
     text = explain.refusal(plan)
     assert f"needs {round(plan.least_card / MIB):,} MiB" in text
-    assert "there are 6,000 MiB" in text
-    assert "leave out --enable-cpu-offload" in text
+    assert "there are 900 MiB" in text
+    assert "plan for a smaller size" in text
+    assert "leave out --enable-cpu-offload" in explain.refusal(plan_for(24_000, GIB, Mode.CPU_OFFLOAD))
+
+
+def test_the_offload_flags_take_no_more_of_a_roomy_card_than_upstreams_offloaders():
+    by_model, by_layer = (plan_for(24_000, mode=mode) for mode in (Mode.CPU_OFFLOAD, Mode.LAYERWISE_OFFLOAD))
+    assert by_model.resident_bytes == by_layer.resident_bytes == 600 * MIB
+    assert (by_model.device_bytes, by_model.step_bytes) == ((6400 + 600) * MIB, 0)
+    assert (by_layer.device_bytes, by_layer.step_bytes) == ((2 * 200 + 600) * MIB, 6400 * MIB)
+    assert plan_for(3000, mode=Mode.CPU_OFFLOAD).fits, "a DiT that is larger than the card is streamed"
 
 
 @given(st.integers(1000, 20000), st.integers(1, 12))

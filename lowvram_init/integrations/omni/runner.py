@@ -22,7 +22,7 @@ from lowvram_init.errors import BudgetError, CheckpointError, NonFiniteError, Un
 from lowvram_init.integrations import seams
 from lowvram_init.integrations.attention import fused_attention
 from lowvram_init.integrations.huggingface.components import open_checkpoints
-from lowvram_init.integrations.omni import closing, entry, graphs, lora, offload, settings, sleep
+from lowvram_init.integrations.omni import closing, entry, graphs, lora, settings, sleep
 from lowvram_init.integrations.omni.build import build, move_tables
 from lowvram_init.integrations.omni.linears import QuantizeLater
 from lowvram_init.integrations.requests import read_request
@@ -54,6 +54,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         seams.check()
         settings.refuse_unsupported(od_config)
         self.options = settings.read_options(od_config)
+        self._mode = settings.take_over_offloading(od_config)
         super().__init__(vllm_config=vllm_config, od_config=od_config, device=device)
         self.repository: Repository | None = None  # set it where the config's model is only a stand-in folder
         self.loaded: LoadResult | None = None
@@ -69,7 +70,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         repository = self.repository or entry.open_repository(config)
         checkpoints = open_checkpoints(repository, self.options.components, self.options.loras, plan_only)
         graphs.turn_off(config)
-        runtime = dataclasses.replace(settings.read_runtime(config, self.device), plan_only=plan_only)
+        runtime = dataclasses.replace(settings.read_runtime(config, self.device, self._mode), plan_only=plan_only)
 
         def built(is_quantized: bool) -> tuple[Any, Any, Model]:
             config.quantization_config = QuantizeLater() if is_quantized else None
@@ -121,9 +122,6 @@ class LowVramRunner(upstream.DiffusionModelRunner):
             self.pipeline = self.loaded = None
             raise
         closing.announce(loader.closing_lines)
-        offload.keep_host_copies(loader.model, loader.homes)
-        if self.loaded is not None and self.loaded.plan.mode is Mode.LAYERWISE_OFFLOAD:
-            offload.match_prefetched_blocks(loader.model)
         if self.od_config.enable_sleep_mode and memory_pool_context_fn is not None:
             sleep.attach(getattr(memory_pool_context_fn, "__self__"))  # noqa: B009
 
@@ -228,7 +226,6 @@ class _Loader:
     def __init__(self, runner: LowVramRunner) -> None:
         self._runner = runner
         self.model: Model | None = None
-        self.homes: offload.Homes = {}
         self.closing_lines: list[str] = []
 
     def load_model(self, load_format: str, custom_pipeline_name: str | None, **placement: Any) -> Any:
@@ -240,10 +237,7 @@ class _Loader:
 
         pipeline, planned, runner.loaded = rebuilding_damaged_entries(attempt)
         self.model, self.closing_lines = planned.model, closing.lines(planned, runner.loaded.plan)
-        if planned.plan.mode.is_upstream_offload:
-            self.homes = offload.prepare(runner.od_config, pipeline, planned.model, runner.loaded.plan)
-        else:
-            move_tables(pipeline, runner.device)
+        move_tables(pipeline, runner.device)
         for module in pipeline.modules():
             method = getattr(module, "quant_method", None)
             if isinstance(method, QuantizeMethodBase) and not isinstance(module, LinearBase):  # such as experts

@@ -79,8 +79,15 @@ def _first_ranks(formats: Mapping[str, str]) -> Mapping[str, str]:
     return agreed
 
 
-def read_runtime(config: Any, device: torch.device) -> RuntimeConfig:
+def take_over_offloading(config: Any) -> Mode:
+    """The preset that the flags ask for. They are turned off, so that upstream starts no offloader of its own."""
     mode = _MODES[resolve_offload(config).strategy]
+    config.enable_cpu_offload = config.enable_layerwise_offload = False
+    config.diffusion_offload_config = config._resolved_diffusion_offload = None
+    return mode
+
+
+def read_runtime(config: Any, device: torch.device, mode: Mode) -> RuntimeConfig:
     compiles_whole = config.diffusion_compile_granularity == "full" and not config.enforce_eager
     is_parallel = (config.num_gpus or 1) > 1
     return RuntimeConfig(
