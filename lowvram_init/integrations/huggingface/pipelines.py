@@ -13,7 +13,7 @@ from lowvram_init.checkpoint.configs import refuse_endless
 from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.shards import variants
-from lowvram_init.errors import CheckpointError, OptionError, first_line
+from lowvram_init.errors import CheckpointError, OptionError, UnsupportedError, first_line
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
 from lowvram_init.integrations.huggingface import serving
 from lowvram_init.integrations.huggingface.classes import find_class
@@ -45,6 +45,11 @@ def component_classes(repository: Repository, given: Mapping[str, Any] | None = 
         raise CheckpointError(f"{repository.folder} is one model, with no model_index.json. Use load for it.")
     index, classes = repository.read_json(path), {}
     pipeline = find_class("diffusers", index.get("_class_name"), path, index)
+    if not issubclass(pipeline, diffusers.DiffusionPipeline):
+        raise UnsupportedError(
+            f"{path} names {pipeline.__name__}, a modular pipeline, which lowvram cannot build yet. "
+            "Load its models one at a time, with load and its subfolder."
+        )
     for name, entry in index.items():
         is_component = isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
         if name.startswith("_") or not is_component or name in (given or ()):
@@ -82,6 +87,11 @@ def build(
     replaced = {name: sources for name, sources in options.components.items() if name in parts}
     checkpoints = open_checkpoints(repository, replaced, options.loras, plan_only)
     parts |= added
+    if not parts and not _modules_among(given):
+        raise CheckpointError(
+            f"{repository.folder / 'model_index.json'} lists no model that {pipeline_class.__name__} takes. "
+            "Download that file again, or give the pipeline_class that it was written for."
+        )
     dtypes = _dtypes(dtype, [*parts, *given])
     chosen = {
         name: variant if variant in variants(p.repository.names(p.subfolder)) else None for name, p in parts.items()
