@@ -1,6 +1,7 @@
 """The entry point. It imports neither vLLM nor torch, and only waits for the modules that it must reach."""
 
 import functools
+import sys
 from types import ModuleType
 
 import wrapt
@@ -30,6 +31,14 @@ def _register_formats(module: ModuleType) -> None:
     from lowvram_init.integrations.omni import methods
 
     methods.register_formats(module)
+
+
+def check_command_line() -> None:
+    """Called as one of vLLM's platform plugins, which load first. Returning None means "not a platform"."""
+    if sys.argv[1:2] == ["serve"]:
+        from lowvram_init.integrations.command_line import refuse_missing_model
+
+        refuse_missing_model(LOAD_FORMAT, sys.argv[1:])
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 import importlib
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import server
@@ -12,7 +13,7 @@ CHEAP = """
 import sys
 from importlib.metadata import entry_points
 
-for group in ("vllm.general_plugins", "vllm_omni.platform_plugins") * 2:
+for group in ("vllm.general_plugins", "vllm.platform_plugins", "vllm_omni.platform_plugins") * 2:
     assert entry_points(group=group)["lowvram"].load()() is None
 assert not {"torch", "vllm", "vllm_omni", "diffusers", "transformers", "numpy"} & set(sys.modules)
 """
@@ -86,3 +87,14 @@ def test_a_name_that_upstream_has_dropped_stops_the_start(tiny, monkeypatch):
     monkeypatch.setitem(seams.MENTIONS, "vllm_omni/diffusion/offloader/offload_plan.py", ("_offload_scheme",))
     with pytest.raises(UnsupportedError, match=r"offload_plan\.py no longer has _offload_scheme"):
         Omni(str(tiny), load_format="lowvram")
+
+
+@pytest.mark.slow
+def test_a_mistyped_model_is_one_line_before_the_server_is_imported(tmp_path):
+    command = [Path(sys.executable).with_name("vllm"), "serve", tmp_path / "modle", "--omni", "--load-format=lowvram"]
+    environment = server.environment() | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1] == f"lowvram: There is no folder '{tmp_path / 'modle'}'. Check the path."
+    assert "Traceback" not in done.stderr
+    assert "vllm_omni.entrypoints.openai" not in done.stderr
