@@ -16,7 +16,7 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Location, exported
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import CheckpointError, UnsupportedError
-from lowvram_init.loading import export
+from lowvram_init.loading import export, staging_folder
 from lowvram_init.model.model import Model, Weight, WeightSlice
 from lowvram_init.system.log import logger
 
@@ -118,7 +118,7 @@ def use(model: Model, cache_dir: Path, device: torch.device) -> Model:
     export.refuse_inside_model(model.repository, entry)
     twins = _open(model, entry, source_key)
     if twins is None:
-        with export.locked(entry):
+        with staging_folder.locked(entry):
             twins = _open(model, entry, source_key)  # another server may have written it while we waited
             if twins is None:
                 logger.info("%s the cache entry %s", "Rebuilding" if entry.exists() else "Writing", entry)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import errno
 import functools
 import json
 import os
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from lowvram_init.checkpoint.checksums import checksums_of
 from lowvram_init.checkpoint.files import WeightFile, close_idle_files, memory_of
@@ -24,6 +22,7 @@ from lowvram_init.checkpoint.stored import StoredTensor, as_rows
 from lowvram_init.errors import BudgetError, OptionError
 from lowvram_init.loading.chunks import ChunkLoader
 from lowvram_init.loading.jobs import SliceJob
+from lowvram_init.loading.staging_folder import is_leftover, staged
 from lowvram_init.model.model import Box, Model, WeightSlice
 from lowvram_init.quant.formats import Format
 from lowvram_init.quant.formats.base import all_finite
@@ -32,7 +31,9 @@ from lowvram_init.system.log import ByteProgress
 from lowvram_init.system.sizes import mib
 
 _BATCH = 1 << 25  # weights
-_WEIGHT_FILE = re.compile(r"\.(safetensors|bin|pth?|ckpt|gguf|onnx(_data)?|msgpack|h5|ot)($|\.index\.)")
+_WEIGHT_FILE = re.compile(
+    r"\.(safetensors|sft|bin|pth?|ckpt|gguf|onnx(_data)?|msgpack|h5|ot)($|\.index\.)", re.IGNORECASE
+)
 
 
 def homes_of(model: Model) -> dict[tuple[str, WeightFile], tuple[Path, StoredTensor]]:
@@ -79,19 +80,6 @@ def _side_files(model: Model) -> list[Path]:
     return [path for path in files if not (path.parent in rewritten and _WEIGHT_FILE.search(path.name))]
 
 
-@contextlib.contextmanager
-def locked(out: Path) -> Iterator[None]:
-    """One writer for each folder. Errors of the disk become ours."""
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(out.with_name(f".{out.name}.lowvram-lock")):
-            yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise BudgetError(f"The disk filled up while writing {out}. Free some space and run again.") from error
-        raise OptionError(f"Cannot write {out} ({error}). Choose a folder that you may write to.") from error
-
-
 def refuse_inside_model(repository: Repository, out: Path) -> None:
     source, target = repository.folder.resolve(), Path(os.path.realpath(out))
     if target.is_relative_to(source) or source.is_relative_to(target):
@@ -112,6 +100,8 @@ def refuse_foreign_folder(out: Path) -> None:
     found = [path for path in out.rglob("*") if path.is_symlink() or not path.is_dir()] if out.is_dir() else [out]
     for path in sorted(found):
         name = path.relative_to(out).as_posix() if path != out else out.name
+        if path != out and is_leftover(Path(name)):
+            continue
         if name not in ours or path.is_symlink():
             raise OptionError(f"{out} holds {name!r}, which no export wrote. Choose a new folder, or move that away.")
         if path.name not in (exported.MANIFEST, exported.WEIGHTS) and _was_edited(path, ours[name]):
@@ -127,11 +117,16 @@ def _was_edited(path: Path, facts: object) -> bool:
 
 
 def write_export(model: Model, out: Path, device: torch.device, extra: Mapping[str, Any] | None = None) -> int:
-    """Build the export beside `out`, then rename it into place. The caller holds the lock. Returns its size."""
+    """The caller holds the lock. Returns its size."""
+    try:
+        with staged(out) as staging:
+            return _write_files(model, out, staging, device, extra or {})
+    finally:
+        close_idle_files()
+
+
+def _write_files(model: Model, out: Path, staging: Path, device: torch.device, extra: Mapping[str, Any]) -> int:
     repository, formats = model.repository, formats_of(model)
-    staging, replaced = (out.with_name(f".{out.name}{end}") for end in (exported.STAGING, ".lowvram-replaced"))
-    for leftover in (staging, replaced):
-        shutil.rmtree(leftover, ignore_errors=True)
     layouts = {
         folder: exported.lay_out(_in_fusion_order(model, model.checkpoints[folder]), quantized)
         for folder, quantized in formats.items()
@@ -139,33 +134,23 @@ def write_export(model: Model, out: Path, device: torch.device, extra: Mapping[s
     side_files = _side_files(model)
     size = sum(path.stat().st_size for path in side_files)
     size += sum(layout.size for layout in layouts.values())
-    if size > (free := shutil.disk_usage(out.parent).free):
+    if size > (free := shutil.disk_usage(staging).free):
         raise BudgetError(f"{out} needs {mib(size)}, and its disk has {mib(free)} free. Free some, or use another.")
     sources = [tensor for folder in formats for tensor in model.checkpoints[folder].values() if not tensor.is_absent]
     for file in {file for tensor in sources for file in tensor.files()}:
         file.fetch()
-    try:
-        for path in side_files:
-            twin = staging / path.relative_to(repository.folder)
-            twin.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(repository.readable_folder / path.relative_to(repository.folder), twin)
-        with ByteProgress(sum(tensor.nbytes for tensor in sources), "Exporting") as bar:
-            chunks = ChunkLoader(device, progress=bar.update)
-            for folder, layout in layouts.items():
-                path = staging / folder.relative_to(repository.folder) / exported.WEIGHTS
-                _write_weights(path, layout, _jobs(model, folder, formats[folder]), chunks)
-        for file in {file for tensor in sources for file in tensor.files()}:
-            file.check_unchanged()
-        _write_manifest(model, staging, formats, extra or {})
-        if out.exists():
-            out.rename(replaced)
-        staging.rename(out)
-    finally:
-        close_idle_files()
-        if replaced.exists() and not out.exists():
-            replaced.rename(out)
-        for leftover in (staging, replaced):
-            shutil.rmtree(leftover, ignore_errors=True)
+    for path in side_files:
+        twin = staging / path.relative_to(repository.folder)
+        twin.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(repository.readable_folder / path.relative_to(repository.folder), twin)
+    with ByteProgress(sum(tensor.nbytes for tensor in sources), "Exporting") as bar:
+        chunks = ChunkLoader(device, progress=bar.update)
+        for folder, layout in layouts.items():
+            path = staging / folder.relative_to(repository.folder) / exported.WEIGHTS
+            _write_weights(path, layout, _jobs(model, folder, formats[folder]), chunks)
+    for file in {file for tensor in sources for file in tensor.files()}:
+        file.check_unchanged()
+    _write_manifest(model, staging, formats, extra)
     return size
 
 

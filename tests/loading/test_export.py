@@ -1,5 +1,6 @@
 """`lowvram export`, and loading what it wrote."""
 
+import errno
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ import server
 import torch
 from checkpoints import K_PROJ, edit_json, edit_tensors, logits, snapshot, split_file, stock_lm
 from engines import paint_pipeline, stream_everything
+from filelock import FileLock
 from safetensors.torch import load_file
 
 from lowvram_init import BudgetError, CheckpointError, OptionError, load, load_pipeline
@@ -249,3 +251,34 @@ def test_two_starts_at_once_write_one_entry(lm, tmp_path):
     command = [sys.executable, "-c", TWO_AT_ONCE, lm, tmp_path / "cache"]
     log = subprocess.run(command, env=server.environment(), check=True, capture_output=True, text=True).stderr
     assert (log.count("Writing the cache entry"), log.count("Read from the cache entry")) == (1, 2)
+
+
+@pytest.mark.parametrize("kind", ["current folder", "mount point", "bind mount"])
+def test_a_folder_that_cannot_be_replaced_takes_the_export(kind, lm, tmp_path, cli, monkeypatch):
+    (out := tmp_path / "out").mkdir()
+    inode, rename = out.stat().st_ino, os.rename
+
+    def refuse_mounts(source, target):
+        if source == out:
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        rename(source, target)
+
+    if kind == "current folder":
+        monkeypatch.chdir(out)
+    else:
+        monkeypatch.setattr(os, "rename", refuse_mounts)
+        monkeypatch.setattr(os.path, "ismount", lambda path: path == out and kind == "mount point")
+    for format in ("fp8", "int8"):
+        assert cli("export", lm, "." if kind == "current folder" else out, "-q", format)[0] == 0
+    assert out.stat().st_ino == inode
+    assert torch.equal(logits(load(out)), logits(load(lm, quantization="int8")))
+    assert not list(tmp_path.rglob("*.lowvram-partial"))
+
+
+def test_a_write_clears_what_killed_starts_left_and_spares_a_running_one(lm, tmp_path):
+    dead, running = (tmp_path / f"cache/.{name}-0123.lowvram-partial" for name in ("dead.1", "running"))
+    for folder in (dead, running):
+        folder.mkdir(parents=True)
+    with FileLock(running.with_suffix(".lowvram-lock")):
+        load(lm, quantization="int8", cache_dir=tmp_path / "cache")
+    assert (dead.exists(), running.exists()) == (False, True)

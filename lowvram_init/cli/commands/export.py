@@ -5,7 +5,7 @@ from pathlib import Path
 from lowvram_init.cli import backend
 from lowvram_init.cli.commands.target import Target
 from lowvram_init.errors import OptionError
-from lowvram_init.loading import cache, export
+from lowvram_init.loading import cache, export, staging_folder
 from lowvram_init.model.model import Model
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.selection import is_exported
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
                 f"auto quantizes nothing of {args.model} here, so there is nothing to export. Name a format."
             )
         _refuse_what_it_would_lose(planned.model)
-        with export.locked(out):
+        with staging_folder.locked(out):
             export.refuse_foreign_folder(out)
             size = export.write_export(planned.model, out, loader.runtime.device, _merged(target.options))
     return f"Wrote {mib(size)} to {out}", 0
