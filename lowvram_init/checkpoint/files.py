@@ -6,15 +6,16 @@ import contextlib
 import ctypes
 import errno
 import functools
-import mmap
 import os
 import resource
+import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from lowvram_init.checkpoint.checksums import Checksums
+from lowvram_init.checkpoint.mapping import Mapping, map_file
 from lowvram_init.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 DOWNLOAD_AGAIN = "Download the file again."
 DISK_BLOCK = 4096  # O_DIRECT wants the address, the offset and the length to be multiples of the disk's block.
 DIRECT_PADDING = 3 * DISK_BLOCK  # Aligning each of the three takes less than a block.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
@@ -40,8 +40,24 @@ class _Descriptor:
         os.posix_fadvise(self.number, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
 
+class _Identity(NamedTuple):
+    """What the system tells of a file. Every write changes the last, whatever is done to `modified`."""
+
+    file: tuple[int, int, int]  # its device, inode and size
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> _Identity:
+        return cls((status.st_dev, status.st_ino, status.st_size), status.st_mtime_ns, status.st_ctime_ns)
+
+
 class WeightFile:
-    """Read by position, from any number of threads: unlike page faults, such reads stay large on a network mount."""
+    """Read by position, from any number of threads: unlike page faults, such reads stay large on a network mount.
+
+    A file that stays in use after the load keeps a checksum of each range that is read. Its times only say when to
+    look: once they have changed, those ranges are read again, and it is an error only if they differ.
+    """
 
     def __init__(
         self,
@@ -53,11 +69,15 @@ class WeightFile:
         """The two functions are for a file that is still on the Hub."""
         self.path, self.size = path, size
         self._download, self._read_remote = download, read_remote
-        self._identity = None if download else _identity(path.stat())
+        self._identity = None if download else _Identity.of(path.stat())
         self._held: _Descriptor | None = None
         self._direct: _Descriptor | None = None
         self._refuses_direct = False
-        self._mapping: mmap.mmap | None = None
+        self._mapping: Mapping | None = None
+        self._seen: Checksums | None = None  # for a file with none of its own
+        self._has_unseen_reads = False  # weights were read while it kept no checksums
+        self._was_modified = False
+        self._comparing = threading.Lock()
         # What its source knows of it:
         self.best_mapped = False  # its bytes are final, so weights that are off the card should stay in it
         self.trusted = False  # it was checked for NaN when it was written
@@ -76,7 +96,7 @@ class WeightFile:
     def fetch(self) -> None:
         if self._identity is None and self._download:
             self._download()
-            self._identity = _identity(self.path.stat())
+            self._identity = _Identity.of(self.path.stat())
             for offset, count in self._read_remotely:
                 self.verify(offset, count)
 
@@ -95,12 +115,21 @@ class WeightFile:
             self._read_remotely.append((offset, count))
             return self._read_remote(offset, count)
         data = bytearray(count)
-        self.read_into(memoryview(data), offset)
+        self._read_checked(memoryview(data), offset)
         return bytes(data)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        if self.checksums is None and self._seen is None:
+            self._has_unseen_reads = True
+        self._read_checked(buffer, offset)
+
+    def keep_checksums(self) -> None:
+        """Of what is read from now on."""
+        self._seen = self._seen or Checksums(None, self.size)
+
+    def _read_checked(self, buffer: memoryview, offset: int) -> None:
         self._read_unchecked(buffer, offset)
-        if self.is_held:
+        if self.is_held or self._seen:
             self.check_unchanged()
         self.verify(offset, len(buffer), buffer)
 
@@ -139,11 +168,14 @@ class WeightFile:
 
     def verify(self, offset: int, count: int, data: memoryview | None = None) -> None:
         """Hold these bytes against the file's checksums, if it has any. `data` has them, where they were just read."""
-        if self.checksums is None:
+        checksums = self.checksums or self._seen
+        wrong = checksums and checksums.first_damaged(offset, count, self._read_unchecked, data)
+        if wrong is None:
             return
-        if (wrong := self.checksums.first_damaged(offset, count, self._read_unchecked, data)) is not None:
-            self.check_unchanged()
-            raise self.damage(f"{self.path} is damaged: its bytes from {wrong:,} on do not match their checksum.")
+        self.check_unchanged()
+        if self.checksums is None or self._was_modified:
+            raise self._changed()
+        raise self.damage(f"{self.path} is damaged: its bytes from {wrong:,} on do not match their checksum.")
 
     def _read_unchecked(self, buffer: memoryview, offset: int) -> None:
         done = 0
@@ -157,24 +189,21 @@ class WeightFile:
         except OSError as error:
             raise self._failed(error) from error
 
-    def map(self) -> mmap.mmap:
-        """The file's own pages, which the system can reclaim. Writes never reach the file."""
+    def map(self) -> Mapping:
         self.hold()
-        self.check_unchanged()  # touching the pages of a file that was cut short kills the process
+        self.check_unchanged()
         if self._mapping is None:
             try:
                 descriptor = self._descriptor()
-                flags = mmap.MAP_PRIVATE | _MAP_NORESERVE  # or a file larger than the host would be refused
-                self._mapping = mmap.mmap(descriptor.number, 0, flags=flags)
+                self._mapping = map_file(descriptor.number)
             except OSError as error:
                 raise self._failed(error) from error
-            with contextlib.suppress(OSError):  # where it works, page faults then read megabytes at a time
-                self._mapping.madvise(mmap.MADV_HUGEPAGE)
         return self._mapping
 
     def hold(self) -> None:
         """Keep it open, for a use after the load. Deleting it or replacing it by rename is then harmless."""
         _allow_more_open_files()
+        self.keep_checksums()
         try:
             self._held = self._descriptor()
         except OSError as error:
@@ -185,8 +214,38 @@ class WeightFile:
             descriptor = self._descriptor()
         except OSError as error:
             raise self._failed(error) from error
-        if _identity(os.fstat(descriptor.number)) != self._identity:
+        if self._mapping is not None and self._mapping.is_lost:
             raise self._changed()
+        if _Identity.of(os.fstat(descriptor.number)) == self._identity:
+            return
+        with self._comparing:
+            # This comes before the comparison, so that a write during it is noticed by the next check.
+            now = _Identity.of(os.fstat(descriptor.number))
+            if now != self._identity and not self._has_same_contents(now):
+                raise self._changed()
+            self._was_modified |= self._identity is not None and now.modified != self._identity.modified
+            self._identity = now
+
+    def _has_same_contents(self, now: _Identity) -> bool:
+        if self._identity is None or now.file != self._identity.file:
+            return False
+        checksums = self.checksums or self._seen
+        if checksums is not None and not checksums.still_hold(self._read_unchecked):
+            return False
+        only_moved = now.modified == self._identity.modified and not self._is_at_its_path(now)
+        is_proven = checksums is not None and checksums.has_read_any and not self._has_unseen_reads
+        if only_moved or is_proven:
+            return True
+        # Nothing shows whether the rest still goes with the weights that were read, so the rest is refused.
+        if self._seen is not None:
+            self._seen.stop_learning()
+        return self.is_held
+
+    def _is_at_its_path(self, now: _Identity) -> bool:
+        try:
+            return _Identity.of(self.path.stat()).file == now.file
+        except OSError:
+            return False
 
     def _descriptor(self) -> _Descriptor:
         return self._held or _recently_opened(self)
@@ -194,7 +253,7 @@ class WeightFile:
     def _open(self) -> _Descriptor:
         self.fetch()
         descriptor = _Descriptor(self.path)
-        if _identity(os.fstat(descriptor.number)) != self._identity:
+        if _Identity.of(os.fstat(descriptor.number)) != self._identity:
             raise self._changed()
         return descriptor
 
@@ -206,10 +265,6 @@ class WeightFile:
 
     def _failed(self, error: OSError) -> CheckpointError:
         return CheckpointError(f"Reading {self.path} failed ({error}). Check the disk or mount.")
-
-
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 # A checkpoint can have more shards than a process may open.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from lowvram_init.checkpoint.files import DOWNLOAD_AGAIN
+from lowvram_init.checkpoint.suffixes import is_gguf
 from lowvram_init.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -73,11 +74,11 @@ def refuse_quantized_tensors(tensors: Mapping[str, StoredTensor]) -> None:
 def refuse_other_formats(folder: Path, names: Sequence[str]) -> NoReturn:
     """Say why a folder with no safetensors weights cannot load."""
     for name in names:
-        if name.endswith(".gguf"):
+        if is_gguf(name):
             raise CheckpointError(
                 f"{folder / name} is a GGUF file. Name the file in the components option, or as weights= in load."
             )
-        if name.endswith(_PICKLES):
+        if name.lower().endswith(_PICKLES):
             raise CheckpointError(
                 f"{folder} has only pickled weights ({name}). A pickle can run code, so it is never opened. "
                 "Use a safetensors release of the model."

@@ -13,7 +13,6 @@ from lowvram_init.checkpoint.header import LARGEST_HEADER
 from lowvram_init.errors import CheckpointError, first_line
 
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
-_MOST_ITEMS = 64  # of an array that is worth reading
 _MOST_ENTRIES = 100_000
 _STEP = 1 << 20
 
@@ -58,16 +57,16 @@ class _HeaderReader(gguf.GGUFReader):
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         item_type, count = struct.unpack_from("<IQ", self._reach(orig_offs + 12), orig_offs)
-        if count <= _MOST_ITEMS:
-            return super()._get_field_parts(orig_offs, raw_type)
-        end = orig_offs + 12
-        if item_type == gguf.GGUFValueType.STRING:
-            self._reach(end + 8 * count)
-            for _ in range(count):
-                end += 8 + struct.unpack_from("<Q", self._reach(end + 8), end)[0]
-        else:
-            end += count * np.dtype(self.gguf_scalar_to_np[item_type]).itemsize
-        return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY]
+        start = end = orig_offs + 12
+        types = [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType(item_type)]
+        if item_type != gguf.GGUFValueType.STRING:
+            # The stock reader makes an object of each item.
+            items = self._get(start, self.gguf_scalar_to_np[item_type], count)
+            return 12 + items.nbytes, [items], [0], types
+        self._reach(end + 8 * count)
+        for _ in range(count):
+            end += 8 + struct.unpack_from("<Q", self._reach(end + 8), end)[0]
+        return end - orig_offs, [], [], types
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         for field in fields:

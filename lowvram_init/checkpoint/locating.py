@@ -6,10 +6,10 @@ from pathlib import Path, PurePosixPath
 
 from lowvram_init.checkpoint.location import Location
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.suffixes import is_gguf, is_weight_file
 from lowvram_init.errors import CheckpointError
 
 _HUB_PAGE = re.compile(r"https://huggingface\.co/([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?]+).*")
-WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf")
 
 
 def locate(source: str, component: str = "") -> Location:
@@ -25,7 +25,7 @@ def locate(source: str, component: str = "") -> Location:
     if page := _HUB_PAGE.fullmatch(source):
         return _hub_file(Repository(page[1], page[2]), page[3])
     parts = source.split("/")
-    is_path = source.startswith(("/", ".", "~")) or (source.endswith(WEIGHT_SUFFIXES) and len(parts) < 3)
+    is_path = source.startswith(("/", ".", "~")) or (is_weight_file(source) and len(parts) < 3)
     if is_path or len(parts) < 2 or os.path.isdir(parts[0]):
         raise CheckpointError(f"There is no file or folder {str(path)!r}. Check the path.")
     name, _, quantization = "/".join(parts[:2]).partition(":")
@@ -33,7 +33,7 @@ def locate(source: str, component: str = "") -> Location:
     if quantization:
         return _hub_file(repository, _by_quantization(repository, quantization))
     inner = "/".join(parts[2:])
-    return _hub_file(repository, inner) if inner.endswith(WEIGHT_SUFFIXES) else _folder(repository, inner or component)
+    return _hub_file(repository, inner) if is_weight_file(inner) else _folder(repository, inner or component)
 
 
 def _folder(repository: Repository, subfolder: str) -> Location:
@@ -50,14 +50,12 @@ def _hub_file(repository: Repository, name: str) -> Location:
 
 def _weight_files(repository: Repository) -> list[str]:
     paths = {*repository.files(), *repository.remote_files()}
-    return sorted(
-        path.relative_to(repository.folder).as_posix() for path in paths if path.name.endswith(WEIGHT_SUFFIXES)
-    )
+    return sorted(path.relative_to(repository.folder).as_posix() for path in paths if is_weight_file(path.name))
 
 
 def _by_quantization(repository: Repository, quantization: str) -> str:
     """A vision tower's file bears the same ending, and is never meant."""
-    files = [name for name in _weight_files(repository) if name.endswith(".gguf") and "mmproj" not in name.lower()]
+    files = [name for name in _weight_files(repository) if is_gguf(name) and "mmproj" not in name.lower()]
     found = [name for name in files if re.search(rf"[-._]{re.escape(quantization)}\.gguf$", name, re.IGNORECASE)]
     if len(found) != 1:
         raise CheckpointError(

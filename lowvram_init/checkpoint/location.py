@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lowvram_init.checkpoint import foreign
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.suffixes import is_safetensors
 
 if TYPE_CHECKING:
     from lowvram_init.checkpoint.header import Header
@@ -35,7 +36,9 @@ class Location:
 
     @property
     def has_safetensors(self) -> bool:
-        return bool(self.file or self.patterns) or any(".safetensors" in name for name in self.names)
+        if self.file or self.patterns:
+            return True
+        return any(is_safetensors(name.partition(".index.")[0]) for name in self.names)
 
     @functools.cached_property
     def header(self) -> Header:

@@ -9,11 +9,12 @@ from lowvram_init.checkpoint import foreign
 from lowvram_init.checkpoint.files import DOWNLOAD_AGAIN
 from lowvram_init.checkpoint.header import Header, parse_header
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.suffixes import SAFETENSORS, is_safetensors
 from lowvram_init.errors import CheckpointError, listed
 
 _USUAL_STEMS = ("diffusion_pytorch_model", "model")
 _SHARD = re.compile(r"-(\d+)-of-(\d+)")
-_INDEX = re.compile(r"(.+?)(?:\.(\w+))?\.safetensors\.index(?:\.(\w+))?\.json")
+_INDEX = re.compile(r"(.+?)(?:\.(\w+))?\.(?:safetensors|sft)\.index(?:\.(\w+))?\.json", re.IGNORECASE)
 
 
 def read_headers(
@@ -42,8 +43,8 @@ def _sets(names: Sequence[str]) -> dict[tuple[str, str | None], list[str]]:
     for name in names:
         if index := _INDEX.fullmatch(name):
             sets.setdefault((index[1], index[2] or index[3]), []).append(name)
-        elif name.endswith(".safetensors"):
-            stem, _, variant = _SHARD.sub("", name.removesuffix(".safetensors")).partition(".")
+        elif is_safetensors(name):
+            stem, _, variant = _SHARD.sub("", SAFETENSORS.sub("", name)).partition(".")
             sets.setdefault((stem, variant or None), []).append(name)
     return sets
 
@@ -82,7 +83,7 @@ def _choose(folder: Path, names: Sequence[str], variant: str | None) -> list[str
 def _matching(repository: Repository, subfolder: str, patterns: Sequence[str]) -> list[str]:
     for pattern in map(PurePosixPath, patterns):
         names = fnmatch.filter(repository.names(str(subfolder / pattern.parent)), pattern.name)
-        if files := [str(pattern.parent / name) for name in names if name.endswith(".safetensors")]:
+        if files := [str(pattern.parent / name) for name in names if is_safetensors(name)]:
             return files
     foreign.refuse_other_formats(repository.folder / subfolder, repository.names(subfolder))
 
@@ -97,7 +98,7 @@ def _read_index(repository: Repository, path: Path) -> dict[str, str]:
             raise CheckpointError(
                 f"{path} points outside its folder, to {name!r}. Get the model from a source that you trust."
             )
-        if shard.suffix != ".safetensors" or not name.isprintable() or len(name.encode()) > 255:
+        if not is_safetensors(name) or not name.isprintable() or len(name.encode()) > 255:
             raise CheckpointError(f"{path} names {name[:80]!r}, which is not a safetensors file. {DOWNLOAD_AGAIN}")
     return weight_map
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from lowvram_init.checkpoint.files import WeightFile
 from lowvram_init.checkpoint.foreign import foreign_file
-from lowvram_init.checkpoint.locating import WEIGHT_SUFFIXES, locate
+from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.repository import Repository
+from lowvram_init.checkpoint.suffixes import is_weight_file
 from lowvram_init.errors import CheckpointError
 
 # The end of a tensor's name, and the family's best-known model. The first that a file has counts.
@@ -27,7 +28,7 @@ _BASES = {
 def open_model(model: str | os.PathLike[str], revision: str | None = None) -> Repository:
     name = os.fspath(model)
     path = Path(os.path.abspath(os.path.expanduser(name)))
-    if name.endswith(WEIGHT_SUFFIXES) and not os.path.isdir(path):
+    if is_weight_file(name) and not os.path.isdir(path):
         from lowvram_init.checkpoint.sources import open_checkpoint  # only here, since it imports torch
 
         source = str(path) if os.path.lexists(path) else name

@@ -18,6 +18,7 @@ from lowvram_init.quant.kernels import Kernel, LayerShape
 from lowvram_init.quant.kernels.reference import Reference
 from lowvram_init.quant.kernels.stacked import StackedKernel
 from lowvram_init.quant.linear import QuantizedParameter
+from lowvram_init.quant.state_dicts import guard_state_dicts
 from lowvram_init.system import allocator
 from lowvram_init.system.device import CPU
 
@@ -105,3 +106,5 @@ def install_kernels(model: Model, kernels: Mapping[Weight, Kernel]) -> None:
     for weight, kernel in kernels.items():
         for layer in dict.fromkeys(weight.owners.values()):
             model.linears.use_kernel(layer, QuantizedParameter(kernel, weight.tensor_names, weight.like))
+    for component in model.components:
+        guard_state_dicts(component.module)

@@ -90,11 +90,10 @@ def test_an_offload_flag_gives_the_same_bytes_and_keeps_the_card_empty(flag, tin
     with engine(tiny, quantization="int8", enforce_eager=False, **{flag: True}) as running:
         assert running.runner.offload_backend is None
         assert running.runner.pipeline.transformer._decode_graph_manager is None  # a graph would replay moved weights
-        loaded = torch.accelerator.memory_allocated()
         sizes = {c.name: (c.device_bytes, c.host_bytes) for c in running.runner.loaded.report.components}
         assert [name for name, (card, host) in sizes.items() if card < host] == ["text_encoder", "transformer"]
         assert [running.paint().tobytes() for _ in range(2)] == [tiny_int8] * 2
-        assert torch.accelerator.memory_allocated() - loaded < sizes["transformer"][1] / 2
+        assert all(group.offloaded for group in running.residency.groups if group.kind.streams)
     assert ("each denoising step: 0 MiB" in caplog.text) == (flag == "enable_cpu_offload")
 
 

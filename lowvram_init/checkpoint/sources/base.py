@@ -40,5 +40,6 @@ def open_checkpoint(location: Location) -> Checkpoint:
             tensors = source.open(location)
             for file in {tensor.file for tensor in tensors.values() if tensor.is_quantized}:
                 file.best_mapped = True
+                file.keep_checksums()
             return tensors
     foreign.refuse_other_formats(location.folder, location.names)

@@ -8,6 +8,7 @@ import torch
 from lowvram_init.checkpoint.files import DOWNLOAD_AGAIN, WeightFile
 from lowvram_init.checkpoint.sources.base import Checkpoint, Location, Source, register
 from lowvram_init.checkpoint.stored import StoredTensor, as_rows
+from lowvram_init.checkpoint.suffixes import is_gguf
 from lowvram_init.errors import CheckpointError
 from lowvram_init.quant.formats.ggml import BLOCKS, Ggml
 
@@ -21,7 +22,7 @@ class Gguf(Source):
     priority = 1
 
     def recognises(self, location: Location) -> bool:
-        return location.file is not None and location.file.lower().endswith(".gguf")
+        return location.file is not None and is_gguf(location.file)
 
     def open(self, location: Location) -> Checkpoint:
         from lowvram_init.checkpoint.gguf_header import read_gguf_header
