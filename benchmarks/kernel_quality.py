@@ -14,27 +14,26 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import rig  # noqa: F401 - it puts the helpers on the path
+
+# isort: split
+import makers
 import torch
 import torch.nn.functional as F
 import transformers
+from format_quality import language_outputs
 from huggingface_hub import snapshot_download
 from matplotlib import cbook
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "scripts")]
-
-import makers  # noqa: E402
-from compare_quality import language_outputs  # noqa: E402
-
-import lowvram_init  # noqa: E402
-from lowvram_init.quant.choice import candidates  # noqa: E402
-from lowvram_init.quant.kernels import Kernel  # noqa: E402
-from lowvram_init.quant.kernels.reference import Reference  # noqa: E402
-from lowvram_init.quant.linear import QuantizedLinear  # noqa: E402
-from lowvram_init.system.sizes import table  # noqa: E402
+import lowvram_init
+from lowvram_init.quant.choice import candidates
+from lowvram_init.quant.kernels import Kernel
+from lowvram_init.quant.kernels.reference import Reference
+from lowvram_init.quant.linear import QuantizedLinear
+from lowvram_init.system.sizes import table
 
 MODELS = ("google/flan-t5-base", "google/vit-base-patch16-224")
 MADE = ("int8", "int8-convrot", "int4", "fp8")

@@ -18,9 +18,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/rig"))
-
-import server
+from rig import server
 
 if not Path("/dev/nvidiactl").exists():
     os.environ.update(server.environment(card_mib=4000))  # `import torch` picks it up.

@@ -1,13 +1,15 @@
 """Every check that needs a card: kernels, their speed, streams, and the load peak under a memory cap.
 
 It needs torch 2.11, safetensors, tqdm, xxhash and platformdirs, and neither vLLM nor an install of this package. Where
-diffusers imports, it also measures a full-size pipeline with random weights, which takes 31 GB in TMPDIR.
+diffusers imports, it also measures a full-size pipeline with random weights, which takes 31 GB in TMPDIR. With gguf
+and comfy-kitchen too, it times a step beside theirs.
 """
 
 import argparse
 import dataclasses
 import gc
 import importlib.util
+import subprocess
 import sys
 import tempfile
 import time
@@ -198,18 +200,36 @@ def check_layers(card: torch.device, width: int) -> list[bool]:
         return [passes(step.__name__, step) for step in steps]
 
 
-def check_pipeline(card: torch.device, args: argparse.Namespace, deadline: float) -> list[bool]:
+def can_run(part: str, libraries: list[str]) -> bool:
     try:
-        importlib.import_module("diffusers")
+        for library in libraries:
+            importlib.import_module(library)
     except ImportError as error:
-        print(f"skip  pipeline: diffusers does not import ({error})")
+        print(f"skip  {part}: a library does not import ({error})")
+        return False
+    return True
+
+
+def check_pipeline(card: torch.device, args: argparse.Namespace, deadline: float) -> list[bool]:
+    if not can_run("pipeline", ["diffusers"]):
         return [False] if args.only else []
     return [passes("pipeline", lambda: gpu_pipeline.run(card, args, deadline))]
 
 
+def check_step(args: argparse.Namespace) -> list[bool]:
+    def benchmark() -> str:
+        script = Path(__file__).resolve().parents[1] / "benchmarks/step.py"
+        subprocess.run([sys.executable, script, *["--small"] * args.small], check=True)
+        return "the table is above"
+
+    if not can_run("step", ["diffusers", "gguf", "comfy_kitchen"]):
+        return [False] if args.only else []
+    return [passes("step", benchmark)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["layers", "pipeline"], help="run one of the two parts")
+    parser.add_argument("--only", choices=["layers", "step", "pipeline"], help="run one of the three parts")
     parser.add_argument("--width", type=int, default=4096, help="of the test layers; the default is Qwen-Image-2.1's")
     parser.add_argument("--seconds", type=float, default=450, help="from the start; later pipeline rows are left out")
     gpu_pipeline.add_arguments(parser)
@@ -219,9 +239,11 @@ def main() -> int:
         sys.exit("PyTorch finds no card here.")
     print(f"{devices.name(card)}, capability {devices.capability(card)}, torch {torch.__version__}", flush=True)
     verdicts = []
-    if args.only != "pipeline":
+    if args.only in (None, "layers"):
         verdicts += check_layers(card, args.width)
-    if args.only != "layers":
+    if args.only in (None, "step"):
+        verdicts += check_step(args)
+    if args.only in (None, "pipeline"):
         verdicts += check_pipeline(card, args, deadline)
     return int(not all(verdicts))
 

@@ -1,4 +1,4 @@
-"""What each family's code holds while it runs. `scripts/check_estimates.py` compares the result with measured peaks.
+"""What each family's code holds while it runs. `benchmarks/check_estimates.py` compares the result with measured peaks.
 
 The counts are for eager code with no fused norms or rotary embeddings, as on the software card. CUDA's fused kernels
 and compiled blocks hold less, which the first request's measurement corrects.

@@ -1,6 +1,6 @@
 """`plan` on full-size Qwen-Image-2.1: named cards, the table, `auto`, speeds, and each recipe's figures.
 
-The recipes' peaks need a full-size server, so `scripts/full_size_trials.py` holds them to those.
+The recipes' peaks need a full-size server, so `benchmarks/full_size_trials.py` holds them to those.
 """
 
 import json

@@ -50,7 +50,7 @@ print(json.dumps([type(scaled_mm_kernel).__name__, faults]))
 FP8_FOR_SM_86 = """
 import json
 import torch
-from scripts.absent_card import AbsentCard
+from tests.rig.absent_card import AbsentCard
 from lowvram_init.quant.formats import FP8
 from lowvram_init.quant.kernels.reference import Reference
 

@@ -47,12 +47,12 @@ def gpu_pipeline(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA card")
 def test_the_gpu_checks_pass():
-    assert verdicts(output_of([SCRIPT], server.environment(next_diffusers=True))) == ["ok"] * 6
+    assert verdicts(output_of([SCRIPT], server.environment(next_diffusers=True))) == ["ok"] * 7
 
 
 def test_the_gpu_checks_run_with_torch_alone_on_the_software_card():
     output = output_of(["-c", BARE, SCRIPT, "--width", "128"], server.environment(card_mib=1000))
-    assert verdicts(output) == ["ok"] * 5 + ["skip"]
+    assert verdicts(output) == ["ok"] * 5 + ["skip"] * 2
 
 
 def test_the_pipeline_table_is_made_on_the_software_card():

@@ -1,4 +1,4 @@
-"""The formula, against the full-size peaks that `scripts/check_estimates.py --write` kept."""
+"""The formula, against the full-size peaks that `benchmarks/check_estimates.py --write` kept."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""Lets the scripts beside it use the test rig: the pipeline generators, and the real server on a software card."""
+"""What the benchmarks, trials and sweeps share: the tests' helpers, and models that are made on first use."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MODELS = ROOT / "build/models"
-sys.path.insert(0, str(ROOT / "tests/rig"))
+sys.path[:0] = [str(ROOT / folder) for folder in ("tests/rig", "tests", "scripts", "")]
 
 import recipe_page  # noqa: E402, F401
 import server  # noqa: E402

@@ -99,7 +99,6 @@ class Meter:
 
 @contextlib.contextmanager
 def through_omni(model: Path) -> Iterator[tuple[Any, Meter, Send]]:
-    sys.path.insert(0, str(rig.ROOT / "tests"))
     import engines
     from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 

@@ -1,4 +1,4 @@
-"""One case of `benchmark_load.py`, in a process of its own: `benchmark_cases.py CASE FOLDER FORMAT`."""
+"""One case of `load_speed.py`, in a process of its own: `load_cases.py CASE FOLDER FORMAT`."""
 
 import functools
 import json

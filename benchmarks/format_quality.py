@@ -8,7 +8,6 @@ import argparse
 import copy
 import json
 import logging
-import statistics
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +21,7 @@ import lowvram_init
 from lowvram_init.system.sizes import table
 
 NOISE = 1.05
-LAST_BITS = [1 + step * torch.finfo(torch.float32).eps for step in range(-8, 8)]
+SEED = 1
 TEXTS = [
     "The lighthouse keeper counted the ships each night, and wrote their names in a green book.",
     "To sort a list in Python, call sorted on it, or use the list's own sort method to change it in place.",
@@ -50,9 +49,9 @@ def language_outputs(name: str, model: Any) -> Tensor:
     return torch.cat(outputs)
 
 
-def denoiser_outputs(name: str, model: Any, factor: float = 1.0) -> Tensor:
-    noise = torch.randn(16, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-    return model(noise * factor, torch.linspace(0, 999, len(noise)).long()).sample
+def denoiser_outputs(name: str, model: Any) -> Tensor:
+    noise = torch.randn(16, 3, 32, 32, generator=torch.Generator().manual_seed(SEED))
+    return model(noise, torch.linspace(0, 999, len(noise)).long()).sample
 
 
 MODELS: dict[str, Callable[[str, Any], Tensor]] = {
@@ -97,12 +96,6 @@ def errors(name: str) -> dict[str, float]:
     def error(model: nn.Module) -> float:
         return distance(MODELS[name](name, model))
 
-    def w8a8_error(model: nn.Module) -> float:
-        if MODELS[name] is not denoiser_outputs:
-            return error(model)
-        # CPUs differ in the last bit, which changes how activations round and moves one run's error by several percent.
-        return statistics.fmean(distance(denoiser_outputs(name, model, factor)) for factor in LAST_BITS)
-
     original = type(load(None)).from_pretrained(name, torch_dtype=torch.float32, use_safetensors=True)
     exact = MODELS[name](name, original)
     found = {"unquantized": error(load(None))}
@@ -112,7 +105,7 @@ def errors(name: str) -> dict[str, float]:
         found |= {format: error(ours), f"torchao {format}": error(with_torchao(original, layers, format))}
     found["per-tensor fp8"] = error(with_per_tensor_fp8(original, layers))
     found |= {format: error(load(format)) for format in ("int8-convrot", "int4")}
-    found |= {f"{format} w8a8": w8a8_error(load(format, "w8a8")) for format in ("int8", "int8-convrot")}
+    found |= {f"{format} w8a8": error(load(format, "w8a8")) for format in ("int8", "int8-convrot")}
     return found | {"nf4": error(with_nf4(original, layers)), "layers": len(layers)}
 
 

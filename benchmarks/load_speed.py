@@ -45,7 +45,7 @@ def set_page_cache(folder: Path, warm: bool) -> None:
 def run_case(case: str, folder: Path, format: str, huge: bool = False, warm: bool = True) -> Figures:
     set_page_cache(folder, warm)
     env = server.environment(next_diffusers=True) | {"THP_MEM_ALLOC_ENABLE": str(int(huge)), "TQDM_DISABLE": "1"}
-    command = [sys.executable, str(Path(__file__).with_name("benchmark_cases.py")), case, str(folder), format]
+    command = [sys.executable, str(Path(__file__).with_name("load_cases.py")), case, str(folder), format]
     log = rig.ROOT / "build/benchmark.log"
     with log.open("w") as errors, subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=errors) as child:
         assert child.stdout is not None

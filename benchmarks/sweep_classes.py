@@ -1,6 +1,6 @@
 """Load every DiT and ControlNet class of diffusers, and many of transformers, at a tiny size on the software card.
 
-    python scripts/sweep_classes.py [PART_OF_A_NAME ...] [--trace]
+    python benchmarks/sweep_classes.py [PART_OF_A_NAME ...] [--trace]
 
 Unquantized, a model's tensors and outputs must equal `from_pretrained`'s bit for bit, resident and streamed. In int8,
 its outputs must be close, or the load must be refused. A class that the stock library cannot run with the inputs of

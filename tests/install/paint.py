@@ -1,4 +1,4 @@
-"""For check_install.sh: paint with the installed package, from a GGUF with and without a LoRA."""
+"""For check.sh: paint with the installed package, from a GGUF with and without a LoRA."""
 
 import sys
 from pathlib import Path

@@ -3,7 +3,7 @@
 # newest libraries. With the [diffusers] extra, each must plan, measure and paint a tiny Qwen-Image-2.1.
 # It needs Python and git, and about 8 GB of disk.
 set -euo pipefail
-repository=$(cd "$(dirname "$0")/.." && pwd)
+repository=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -21,9 +21,9 @@ wheel=$(echo "$work"/wheels/*.whl)
 commit=$(git -C source rev-parse HEAD)
 # An environment of their own, so that what the writers need cannot hide a gap in the extra.
 new_environment
-"${install[@]}" "$wheel[diffusers]" comfy-kitchen
-environment/bin/python source/scripts/install_inputs.py inputs
-cp source/scripts/install_paint.py .
+"${install[@]}" "$wheel[diffusers]"
+environment/bin/python source/tests/install/inputs.py inputs
+cp source/tests/install/paint.py .
 rm -rf source
 
 echo "== with no extra, a missing library is one message"
@@ -43,6 +43,6 @@ for url in "file://$wheel" "git+file://$repository@$commit"; do
     "${install[@]}" "lowvram-init[diffusers] @ $url"
     environment/bin/lowvram plan inputs/tiny --quantization int8 --vram 4GiB
     environment/bin/lowvram measure inputs/tiny --quantization int8 "${files[@]}"
-    environment/bin/python install_paint.py inputs
+    environment/bin/python paint.py inputs
 done
 echo "Both installs work."

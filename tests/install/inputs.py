@@ -1,9 +1,9 @@
-"""For check_install.sh: write a tiny Qwen-Image-2.1, its DiT as a GGUF, and a LoRA, into the given folder."""
+"""For check.sh: write a tiny Qwen-Image-2.1, its DiT as a GGUF, and a LoRA, into the given folder."""
 
 import sys
 from pathlib import Path
 
-TESTS = Path(__file__).resolve().parents[1] / "tests"
+TESTS = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(TESTS), str(TESTS / "rig")]
 
 import adapters  # noqa: E402
