@@ -19,6 +19,7 @@ _BLACK_FOREST = {
     r"attn\.to_add_out": "txt_attn.proj", r"attn\.added_qkv": "txt_attn.qkv", r"(?<=\d\.)attn\.qkv": "img_attn.qkv",
     **_FLUX_NORMS,
 }  # fmt: skip
+_UNET_PLACES = [(b, i, *kind) for b in range(3) for i in range(3) for kind in enumerate(["resnets", "attentions"])]
 RENAMES = {
     "qwen-image": {},
     "qwen-image-2.1": {},
@@ -51,9 +52,38 @@ RENAMES = {
         r"ff_context\.net\.0\.proj": "context_block.mlp.fc1", r"ff_context\.net\.2": "context_block.mlp.fc2",
         r"norm1\.linear": "x_block.adaLN_modulation.1", r"norm1_context\.linear": "context_block.adaLN_modulation.1",
     },
+    "ernie": {},
+    "krea2": {
+        "^img_in": "first", r"^time_embed\.linear_1": "tmlp.0", r"^time_embed\.linear_2": "tmlp.2",
+        "^time_mod_proj": "tproj.1", r"^txt_in\.norm\.weight": "txtmlp.0.scale", r"^txt_in\.linear_1": "txtmlp.1",
+        r"^txt_in\.linear_2": "txtmlp.3", "^text_fusion": "txtfusion", "^transformer_blocks": "blocks",
+        r"^final_layer\.scale_shift_table": "last.modulation.lin", "^final_layer": "last",
+        "scale_shift_table": "mod.lin", r"to_out\.0": "wo", "to_gate": "gate", "to_([qkv])": r"w\1",
+        "norm_([qk])": r"qknorm.\1norm", r"\.ff\.": ".mlp.", "norm1": "prenorm", "norm2": "postnorm",
+        r"norm\.weight": "norm.scale",
+    },
+    "sdxl": {
+        r"(resnets\.\d\.)norm1": r"\1in_layers.0", r"(resnets\.\d\.)norm2": r"\1out_layers.0", "conv1": "in_layers.2",
+        "conv2": "out_layers.3", "time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection",
+        **{rf"^down_blocks\.{b}\.{kind}\.{i}": f"input_blocks.{3 * b + i + 1}.{k}" for b, i, k, kind in _UNET_PLACES},
+        **{rf"^up_blocks\.{b}\.{kind}\.{i}": f"output_blocks.{3 * b + i}.{k}" for b, i, k, kind in _UNET_PLACES},
+        r"^down_blocks\.0\.downsamplers\.0\.conv": "input_blocks.3.0.op",
+        r"^down_blocks\.1\.downsamplers\.0\.conv": "input_blocks.6.0.op",
+        r"^up_blocks\.0\.upsamplers\.0": "output_blocks.2.2", r"^up_blocks\.1\.upsamplers\.0": "output_blocks.5.2",
+        r"^mid_block\.resnets\.0": "middle_block.0", r"^mid_block\.attentions\.0": "middle_block.1",
+        r"^mid_block\.resnets\.1": "middle_block.2", "^time_embedding": "time_embed", "^add_embedding": "label_emb.0",
+        "linear_1": "0", "linear_2": "2", "^conv_in": "input_blocks.0.0", "^conv_norm_out": "out.0",
+        "^conv_out": "out.2",
+    },
+    "clip": {r"^(text_model\.)?(?!text_projection)": "text_model."},
+    "open-clip": {
+        r"^(text_model\.)?encoder\.layers": "transformer.resblocks", "self_attn": "attn", "_?layer_norm": "ln_",
+        "fc1": "c_fc", "fc2": "c_proj", r"^(text_model\.)?finalln_": "ln_final",
+    },
 }  # fmt: skip
 _QKV = {("to_q", "to_k", "to_v"): "qkv", ("add_q_proj", "add_k_proj", "add_v_proj"): "added_qkv"}
 FUSIONS = {
+    "open-clip": {("q_proj", "k_proj", "v_proj"): "in_proj"},
     "qwen-image-2.1": {("gate_layer", "proj"): "gate_up"},
     "flux": {("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"): "linear1"} | _QKV,
     **dict.fromkeys(("klein", "z-image", "sd3"), _QKV),

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -32,17 +32,35 @@ class Rows(NamedTuple):
     size: int
 
 
+class Change(Protocol):
+    """What an adapter does to a matrix, at the strength that was asked for."""
+
+    @property
+    def file(self) -> WeightFile: ...
+
+    @property
+    def recipe(self) -> object:
+        """All that decides its values, but for the contents of files. It is made of JSON and stored tensors."""
+
+    def merged(self, values: Tensor, start: int) -> Tensor:
+        """`values` are whole rows in float32, from row `start` of the matrix on."""
+
+
 @dataclass(frozen=True, eq=False)
-class LowRank:
-    """A LoRA's change to a stored tensor, seen as a matrix: `up @ down`, in float32."""
+class RowChange:
+    """Rows of a change, from `change_row` on, that go to `rows` rows of a stored tensor, from `row` on."""
 
-    up: Tensor
-    down: Tensor
-    fingerprint: str
-    first_row: int = 0  # the tensor's row that `up` starts at
+    change: Change
+    row: int
+    rows: int
+    change_row: int
 
-    def up_rows(self, start: int, count: int) -> Tensor:
-        return self.up[start - self.first_row : start - self.first_row + count]
+    def within(self, start: int, count: int, moved_to: int) -> RowChange | None:
+        """Its part in `count` rows from `start`, for a tensor that has those rows from `moved_to` on."""
+        first, end = max(start, self.row), min(start + count, self.row + self.rows)
+        if first >= end:
+            return None
+        return RowChange(self.change, moved_to + first - start, end - first, self.change_row + first - self.row)
 
 
 @dataclass(frozen=True)
@@ -58,7 +76,7 @@ class StoredTensor:
     parts: tuple[StoredTensor, ...] = ()
     runs: tuple[Rows, ...] = ()  # it is these, one under the other
     compute: Callable[..., Tensor] | None = None  # it is this function of `parts`, such as scales put in order
-    deltas: tuple[LowRank, ...] = ()  # added to its values
+    deltas: tuple[RowChange, ...] = ()  # applied to its values, in order
 
     @classmethod
     def quantized(cls, name: str, shape: Sequence[int], format: Format, parts: Sequence[StoredTensor]) -> StoredTensor:
@@ -130,22 +148,23 @@ class StoredTensor:
         return (*self.parts, *(run.tensor for run in self.runs))
 
     def files(self) -> set[WeightFile]:
-        return {self.file}.union(*(inner.files() for inner in self._inner))
+        own = {self.file, *(delta.change.file for delta in self.deltas)}
+        return own.union(*(inner.files() for inner in self._inner))
 
     def renamed(self, name: str) -> StoredTensor:
         return self if name == self.name else dataclasses.replace(self, name=name)
 
-    def plus(self, delta: LowRank) -> StoredTensor:
+    def plus(self, delta: RowChange) -> StoredTensor:
         if not self.runs:
             return dataclasses.replace(self, deltas=(*self.deltas, delta))
         runs, top = [], 0
         for run in self.runs:
-            own = dataclasses.replace(delta, up=delta.up_rows(top, run.size), first_row=run.start)
-            runs.append(run._replace(tensor=run.tensor.plus(own)))
+            own = delta.within(top, run.size, run.start)
+            runs.append(run._replace(tensor=run.tensor.plus(own)) if own else run)
             top += run.size
         return dataclasses.replace(self, runs=tuple(runs))
 
-    def all_deltas(self) -> list[LowRank]:
+    def all_deltas(self) -> list[RowChange]:
         return [*self.deltas, *(delta for inner in self._inner for delta in inner.all_deltas())]
 
     def viewed(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> StoredTensor:
@@ -192,7 +211,9 @@ class StoredTensor:
         if self.deltas:
             rows = dataclasses.replace(self, deltas=()).read_rows(start, count).to(torch.float32, copy=True)
             for delta in self.deltas:
-                rows.addmm_(delta.up_rows(start, count), delta.down)
+                if own := delta.within(start, count, 0):
+                    changed = rows[own.row : own.row + own.rows]
+                    changed.copy_(own.change.merged(changed, own.change_row))
             return rows.to(self.dtype)
         if self.runs:
             runs = self.runs_in(start, count)

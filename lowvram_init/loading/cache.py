@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
-import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +14,7 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Location, exported
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import CheckpointError, UnsupportedError
-from lowvram_init.loading import export, staging_folder
+from lowvram_init.loading import cache_keys, export, staging_folder
 from lowvram_init.model.model import Model, Weight, WeightSlice
 from lowvram_init.system.log import logger
 
@@ -53,26 +51,6 @@ def can_hold(model: Model) -> bool:
     return bool(made)
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def _source_key(model: Model) -> str:
-    """A Hub commit names its bytes. A local file is known by its size and the times of its last change."""
-    repository = model.repository
-    files = {file for tensors in model.checkpoints.values() for tensor in tensors.values() for file in tensor.files()}
-    replacements = sorted(file.fingerprint for file in files if not file.path.is_relative_to(repository.folder))
-    tensors = [tensor for checkpoint in model.checkpoints.values() for tensor in checkpoint.values()]
-    loras = sorted({(t.name, delta.fingerprint) for t in tensors if not t.is_quantized for delta in t.all_deltas()})
-    if repository.hub:
-        key = repository.hub.commit
-    else:
-        paths = {file.path for file in files if file.path.is_relative_to(repository.folder)}
-        paths |= {path for path in repository.files() if path.suffix == ".json" and path.exists()}
-        key = _digest({str(p): (p.stat().st_size, p.stat().st_mtime_ns, p.stat().st_ctime_ns) for p in paths})
-    return _digest([key, replacements, loras]) if replacements or loras else key
-
-
 def _entry(model: Model, cache_dir: Path) -> Path:
     """The quantized layers stand for every option that changes bytes.
 
@@ -85,7 +63,8 @@ def _entry(model: Model, cache_dir: Path) -> Path:
         for folder, formats in export.formats_of(model).items()
     }
     files = sorted({t.path.name for tensors in model.checkpoints.values() for t in tensors.values()})
-    key = _digest([1, origin, layers, files])  # the 1 stays in every format version, so that old entries are found
+    # The 1 stays in every format version, so that old entries are found.
+    key = cache_keys.digest([1, origin, layers, files])
     return cache_dir.absolute() / f"{re.sub(r'[^A-Za-z0-9._-]', '_', Path(origin).name)[:64]}-{key[:16]}"
 
 
@@ -97,7 +76,8 @@ def _open(model: Model, entry: Path, source_key: str) -> Twins | None:
         now = {name: (entry / name).stat() for name in manifest["files"]}
         recorded = {name: (facts["bytes"], facts["mtime_ns"]) for name, facts in manifest["files"].items()}
         untouched = recorded == {name: (status.st_size, status.st_mtime_ns) for name, status in now.items()}
-        if manifest.get("source_key") != source_key or not untouched:
+        key = manifest.get("source_key")
+        if not untouched or not (key == source_key or cache_keys.is_first_key(model, key)):
             return None
         twins = {}
         for folder, formats in export.formats_of(model).items():
@@ -114,7 +94,7 @@ def _open(model: Model, entry: Path, source_key: str) -> Twins | None:
 
 def use(model: Model, cache_dir: Path, device: torch.device) -> Model:
     """The model with its weights in its cache entry, which is written first if need be."""
-    entry, source_key = _entry(model, cache_dir), _source_key(model)
+    entry, source_key = _entry(model, cache_dir), cache_keys.source_key(model)
     export.refuse_inside_model(model.repository, entry)
     twins = _open(model, entry, source_key)
     if twins is None:
@@ -145,21 +125,27 @@ def _redirected(model: Model, twins: Twins) -> Model:
         cached = twins[folder][whole.name]
         return cached if source.shape == whole.shape else cached.viewed(source.shape), row
 
-    def redirect(part: WeightSlice) -> WeightSlice:
-        if not isinstance(part.source, StoredTensor):
+    def redirect(part: WeightSlice, keeps_codes: bool) -> WeightSlice:
+        source = part.source
+        if not isinstance(source, StoredTensor):
             return part
-        cached, row = twin(part.source, part.source_row)
-        if part.source.format:  # the entry has its codes alone
-            shift = row - part.source_row
-            deltas = [dataclasses.replace(delta, first_row=delta.first_row + shift) for delta in part.source.deltas]
-            cached = dataclasses.replace(cached, deltas=tuple(deltas))
+        cached, row = twin(source, part.source_row)
+        # The entry has decoded these rows or merged their adapters, where the layer needs them as they are stored.
+        if (source.format and cached.format != source.format) or (keeps_codes and source.deltas and not source.format):
+            return part
+        if source.format:  # the entry has its codes alone
+            moved = (delta.within(part.source_row, part.box.rows, row) for delta in source.deltas)
+            cached = dataclasses.replace(cached, deltas=tuple(filter(None, moved)))
         return dataclasses.replace(part, source=cached, source_row=row)
 
     def change(weight: Weight) -> Weight:
-        return dataclasses.replace(weight, slices=[redirect(part) for part in weight.slices])
+        keeps_codes = weight.format is not None and weight.is_stored_quantized
+        return dataclasses.replace(weight, slices=[redirect(part, keeps_codes) for part in weight.slices])
+
+    def head(source: StoredTensor | None) -> StoredTensor | None:
+        return source if source is None or source.all_deltas() else twin(source, 0)[0]
 
     components = [
-        dataclasses.replace(c, deferred_head=c.deferred_head and twin(c.deferred_head, 0)[0])
-        for c in model.with_weights(change).components
+        dataclasses.replace(c, deferred_head=head(c.deferred_head)) for c in model.with_weights(change).components
     ]
     return dataclasses.replace(model, components=components)

@@ -110,6 +110,8 @@ def values_of(weight: Weight, chunks: ChunkLoader) -> Tensor:
         values = _empty(weight.like.shape, weight.like.dtype, CPU, weight.padded)
         matrix = values.view(as_rows(values.shape))
         chunks.queue([SliceJob(part, [matrix], None, weight.name) for part in weight.slices])
+    elif values.is_meta:  # It is an adapter's factor, which its delta alone makes.
+        values = _empty(weight.like.shape, weight.like.dtype, CPU, zeroed=True)
     for delta in weight.deltas:
         values.add_(delta.compute().to(CPU, values.dtype))
     return values

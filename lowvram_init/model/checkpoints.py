@@ -20,7 +20,7 @@ class Changes(Protocol):
 
     def apply(self, subfolder: str, checkpoint: Checkpoint) -> Checkpoint: ...
 
-    def refuse_unapplied(self, opened: Sequence[str]) -> None: ...
+    def refuse_unapplied(self) -> None: ...
 
 
 class CheckpointSet:
@@ -69,11 +69,6 @@ class CheckpointSet:
                 self._opened[key] = self.changes.apply(self._subfolder(folder), self._opened[key])
         self.by_folder.setdefault(folder, {}).update(self._opened[key])
         return dict(self._opened[key])
-
-    @property
-    def subfolders(self) -> list[str]:
-        """The model's own that have been opened."""
-        return [self._subfolder(folder) for folder in self.by_folder if folder.is_relative_to(self.repository.folder)]
 
     def _subfolder(self, folder: Path) -> str:
         return "/".join(folder.relative_to(self.repository.folder).parts)

@@ -34,10 +34,12 @@ class Lora:
     path: str
     scale: float = 1.0
     component: str | None = None  # the DiT that it is for, where a pipeline has two
+    unused: tuple[str, ...] = ()  # the `unused` option: globs for its tensors that may fit no layer
 
 
-def _loras(value: object) -> tuple[Lora, ...]:
-    return tuple(map(_lora, value if isinstance(value, list | tuple) else [value]))
+def _loras(value: object, unused: tuple[str, ...]) -> tuple[Lora, ...]:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return tuple(replace(_lora(entry), unused=unused) for entry in entries)
 
 
 def _lora(value: object) -> Lora:
@@ -116,6 +118,7 @@ class Options:
         if not isinstance(values.get("watch", True), bool):
             raise OptionError(f"watch={values['watch']!r} must be true or false, with no quotes.")
         parsed = Quantization.parse(quantization)
+        unused = parse_patterns(values.get("unused"), "unused")
         return cls(
             quantization=parsed,
             vram=parse_size(values["vram"], "vram") if "vram" in values else None,
@@ -125,11 +128,11 @@ class Options:
             size=Request.parse(values["size"]) if "size" in values else None,
             ignore=parse_patterns(values.get("ignore"), "ignore") + parsed.ignore,
             include=parse_patterns(values.get("include"), "include"),
-            unused=parse_patterns(values.get("unused"), "unused"),
+            unused=unused,
             kernel=str(values["kernel"]).strip().lower() if "kernel" in values else None,
             cache_dir=Path(values["cache_dir"]).expanduser() if "cache_dir" in values else None,
             components=_components(values.get("components", {})),
-            loras=_loras(values.get("loras", [])),
+            loras=_loras(values.get("loras", []), unused),
             watch=values.get("watch", True),
             references=_references(values.get("references", 0)),
         )

@@ -1,7 +1,7 @@
 """Layers whose weights are held in a format."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -26,9 +26,62 @@ class QuantizedParameter(NamedTuple):
     like: Tensor  # on the meta device: its true shape and dtype
 
 
-def with_branch(output: Tensor, x: Tensor, layer: nn.Module) -> Tensor:
+# Each takes a weight or an input, an adapter's factors, and the rows and columns of the change that those are for.
+Merge = Callable[[Tensor, Sequence[Tensor], slice, slice], Tensor]
+Bypass = Merge
+
+
+class Arithmetic(NamedTuple):
+    """What an adapter computes from its factors."""
+
+    merge: Merge  # It gives the changed weight, in a new tensor.
+    bypass: Bypass | None  # It gives what to add to the layer's output. With None, each call decodes the weight.
+
+
+class SideAdapter(NamedTuple):
+    """An adapter that cannot join a layer's low-rank branch. Its factors are plain parameters of the layer."""
+
+    arithmetic: Arithmetic
+    names: tuple[str, ...]
+    row: int  # This is the first of the layer's rows that it changes.
+    rows: tuple[int, int]  # The start and the end, in the adapter's own matrix.
+    columns: tuple[int, int]
+
+    @property
+    def end(self) -> int:
+        return self.row + self.rows[1] - self.rows[0]
+
+    def run(self, function: Merge, values: Tensor, layer: nn.Module) -> Tensor:
+        factors = [cast(Tensor, layer._parameters[name]).to(values.dtype) for name in self.names]
+        return function(values, factors, slice(*self.rows), slice(*self.columns))
+
+
+def side_adapters(layer: nn.Module) -> tuple[SideAdapter, ...]:
+    return getattr(layer, "side_adapters", ())
+
+
+def run_linear(layer: nn.Module, kernel: Kernel, stored: Sequence[Tensor], x: Tensor, bias: Tensor | None) -> Tensor:
+    """A quantized layer's output, with all that runs beside its weight."""
+    adapters = side_adapters(layer)
+    if any(adapter.arithmetic.bypass is None for adapter in adapters):
+        weight = _with_side_adapters(kernel.format.decode_layer(stored, x.shape[-1], x.dtype), layer)
+        output = F.linear(x, weight, bias)
+    else:
+        output = kernel.run(x, stored, bias)
+        for adapter in adapters:
+            change = adapter.run(cast(Bypass, adapter.arithmetic.bypass), x, layer)
+            output = output + F.pad(change, (adapter.row, output.shape[-1] - adapter.end))
     down, up = (layer._parameters.get(name) for name in BRANCH)
     return output if down is None or up is None else output + F.linear(F.linear(x, down.to(x.dtype)), up.to(x.dtype))
+
+
+def _with_side_adapters(weight: Tensor, layer: nn.Module) -> Tensor:
+    for adapter in side_adapters(layer):
+        changed = adapter.run(adapter.arithmetic.merge, weight[adapter.row : adapter.end], layer)
+        if len(changed) < len(weight):
+            changed = torch.cat([weight[: adapter.row], changed, weight[adapter.end :]])
+        weight = changed
+    return weight
 
 
 class QuantizedLayer(nn.Module):
@@ -53,13 +106,15 @@ class QuantizedLayer(nn.Module):
             if getattr(value, "held_in", None) is self._parameters[name]:  # tying it again
                 return
             if isinstance(value, nn.Parameter) and value.is_floating_point():
-                for own in (*self.quantized.pop(name).names[1:], *BRANCH):
+                beside = [own for adapter in self.__dict__.pop("side_adapters", ()) for own in adapter.names]
+                for own in (*self.quantized.pop(name).names[1:], *BRANCH, *beside):
                     self._parameters.pop(own, None)
         super().__setattr__(name, value)
 
     def _decoded(self, name: str) -> Tensor:
         kernel, _, like = self.quantized[name]
         values = kernel.format.decode_layer(self.stored(name), like.shape[-1], like.dtype).view(like.shape)
+        values = _with_side_adapters(values, self)
         down, up = (self._parameters.get(own) for own in BRANCH)
         return values if down is None or up is None else values + up.to(like.dtype) @ down.to(like.dtype)
 
@@ -107,7 +162,7 @@ class QuantizedLinear(QuantizedLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if "weight" not in self.quantized:  # somebody has replaced it
             return super().forward(input)
-        return with_branch(self.kernel.run(input, self.stored(), self.bias), input, self)
+        return run_linear(self, self.kernel, self.stored(), input, self.bias)
 
     def extra_repr(self) -> str:
         kernels = (f", format={own.kernel.format.name}, kernel={own.kernel.label}" for own in self.quantized.values())
@@ -120,9 +175,13 @@ class QuantizedEmbedding(QuantizedLayer, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if "weight" not in self.quantized:
             return super().forward(input)
+        if side_adapters(self):
+            return F.embedding(input, self._decoded("weight"))
         kernel, _, like = self.quantized["weight"]
         rows = [tensor.index_select(0, input.reshape(-1)) for tensor in self.stored()]
-        return kernel.format.decode(rows, like.dtype).view(*input.shape, self.embedding_dim)
+        values = kernel.format.decode(rows, like.dtype).view(*input.shape, self.embedding_dim)
+        down, up = (self._parameters.get(name) for name in BRANCH)
+        return values if down is None or up is None else values + F.embedding(input, up) @ down
 
 
 @functools.cache

@@ -239,18 +239,20 @@ def spoiled(lora):
         "another family": ({n.replace("attn", "attn1"): t for n, t in lora.items()}, "made for another model"),
         "a deeper model": (lora | beyond, r"(?s)only in part.*blocks\.7\.attn\.to_v\.weight does not exist"),
         "one narrow layer": (lora | {f"{stem}.lora_A.weight": narrow}, r"(?s)only in part.*\[256, 256\], not"),
-        "a missing half": ({n: t for n, t in lora.items() if n != f"{stem}.lora_B.weight"}, "not a plain LoRA"),
+        "a missing half": ({n: t for n, t in lora.items() if n != f"{stem}.lora_B.weight"}, "lacks its up tensor"),
         "unequal ranks": (lora | {f"{stem}.lora_A.weight": torch.ones(2, 256)}, "different ranks"),
-        "a DoRA": (lora | {f"{stem}.lora_magnitude_vector": torch.ones(256)}, "lora_magnitude_vector"),
+        "a short DoRA": (lora | {f"{stem}.lora_magnitude_vector": torch.ones(128)}, "128 lengths"),
+        "an OFT": (lora | {f"{stem}.oft_blocks": torch.ones(4, 64, 64)}, "oft_blocks' is no part of an adapter"),
+        "integers": (lora | {f"{stem}.lora_A.weight": torch.ones(RANK, 256, dtype=torch.int8)}, "int8"),
         "NaN": (lora | {f"{stem}.lora_A.weight": torch.full((RANK, 256), torch.nan)}, "NaN"),
-        "a fine-tune": ({f"{TO_V}.weight": torch.ones(256, 256)}, "not a plain LoRA"),
+        "a fine-tune": ({f"{TO_V}.weight": torch.ones(256, 256)}, "not a LoRA.*components"),
         "an encoder that is not there": (
             lora | in_peft_names({"encoder.layers.0.mlp.fc1": (narrow, narrow.T.contiguous())}, "text_encoder_3."),
             "only in part",
         ),
         "kohya's for a UNet": (
             with_alphas({"down_blocks_0_attentions_0_proj_in": (narrow, torch.ones(128, RANK))}, "lora_unet_{}".format),
-            "not a plain LoRA for this model|another model",
+            "(?s)another model.*SDXL",
         ),
     }
 

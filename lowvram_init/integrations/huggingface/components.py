@@ -59,13 +59,14 @@ def open_checkpoints(
                 raise OptionError(f"{source} and another source of {target.name} both hold {twice[0]!r}. Name one.")
             tensors |= found
         replaced[subfolder] = _adapted(tensors, target, " and ".join(sources))
-    return CheckpointSet(repository, plan_only, replaced, LoraSet(repository, loras, only) if loras else None)
+    changes = LoraSet(repository, loras, only, plan_only) if loras else None
+    return CheckpointSet(repository, plan_only, replaced, changes)
 
 
 def refuse_unread(checkpoints: CheckpointSet) -> None:
     """The base model's own weights must never stand in, in silence, for those that the user named."""
     if checkpoints.changes:
-        checkpoints.changes.refuse_unapplied(checkpoints.subfolders)
+        checkpoints.changes.refuse_unapplied()
     for folder in checkpoints.replaced:
         if folder not in checkpoints.by_folder:
             raise UnsupportedError(

@@ -1,189 +1,171 @@
-"""The `loras` option: read each file, in whatever naming, into low-rank changes to the stored tensors."""
+"""The `loras` option: match each file's keys to the model's layers, and account for every tensor."""
 
-import dataclasses
+import fnmatch
+import glob
 import json
-import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
-from safetensors.torch import load_file
-from torch import Tensor
-
-from lowvram_init.checkpoint.files import WeightFile
-from lowvram_init.checkpoint.header import parse_header
-from lowvram_init.checkpoint.locating import locate
+from lowvram_init.adapters.change import ScaledAdapter, adapter_of, are_copies
+from lowvram_init.adapters.file import AdapterFile, Entry, refuse_non_finite
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint
-from lowvram_init.checkpoint.stored import LowRank, as_rows
-from lowvram_init.errors import CheckpointError, first_line, listed
-from lowvram_init.integrations.huggingface.encoder_names import without_wrappers
+from lowvram_init.checkpoint.stored import RowChange, Rows, StoredTensor
+from lowvram_init.errors import CheckpointError, listed
+from lowvram_init.integrations.huggingface.layer_names import LayerNames, Span
+from lowvram_init.integrations.huggingface.lora_prefixes import guess_family, split_key
 from lowvram_init.planning.options import Lora
-from lowvram_init.quant.formats.base import all_finite
 
-_KEY = re.compile(
-    r"(?P<layer>.+?)\.(lora_(?P<side>[AB])(\.default)?|(lora_linear_layer\.|lora\.|lora_)(?P<way>down|up))"
-    r"\.(?P<leaf>weight|bias)"
-)
-# diffusers' oldest names for an encoder's attention.
-_OLD_LAYERS = {f"to_{part}_lora.": f"{part}_proj.lora." for part in ("q", "k", "v", "out")}
+Configs = Mapping[str, Mapping[str, Any]]  # by component
+Deltas = dict[str, list[RowChange]]  # by the name of the model's tensor
+_MOST_GLOBS = 12
 
 
-@dataclasses.dataclass(frozen=True)
-class _Change:
-    lora: str
-    name: str  # of the stored tensor
-    delta: LowRank
+class _Misfit(NamedTuple):
+    """Tensors of a file that cannot be applied."""
+
+    stem: str  # All their names start with this.
+    names: list[str]
+    cause: str
+
+
+class _Copy(NamedTuple):
+    """An entry that changes a tensor which an earlier entry of its file has changed."""
+
+    entry: Entry
+    deltas: list[RowChange]
+    earlier: Entry
+    earlier_deltas: list[RowChange]
 
 
 class LoraSet:
-    """All the changes, by component."""
+    """The files of the `loras` option, which change each checkpoint as it is opened, in their order."""
 
-    def __init__(self, repository: Repository, loras: Sequence[Lora], only: str | None = None) -> None:
+    def __init__(
+        self, repository: Repository, loras: Sequence[Lora], only: str | None = None, plan_only: bool = False
+    ) -> None:
         """`only` is the subfolder of a model that is loaded alone."""
-        self._changes: dict[str, list[_Change]] = {}
-        index = repository.folder / "model_index.json"
-        pipeline = str(repository.read_json(index).get("_class_name")) if index.exists() else ""
-        components = [path.parent.name for path in repository.folder.glob("*/config.json")]
-        main = only if only is not None else next((n for n in ("transformer", "unet") if n in components), "")
-        for lora in loras:
-            for layer, leaf, delta in _read(lora, pipeline):
-                head, _, rest = layer.partition(".")
-                component, layer = (head, rest) if head in (*components, "transformer") else (main, layer)
-                component = (lora.component or main) if component in (main, "transformer") else component
-                self._changes.setdefault(component, []).append(_Change(lora.path, f"{layer}.{leaf}", delta))
+        paths = {path.parent.name: path for path in repository.folder.glob("*/config.json")}
+        main = only if only is not None else next((name for name in ("transformer", "unet") if name in paths), "")
+        paths[main] = repository.folder / main / "config.json"
+        self._configs = {name: repository.read_json(path) for name, path in paths.items() if path.exists()}
+        self._loras = [MatchedLora(lora, self._configs, lora.component or main) for lora in loras]
+        self._plan_only = plan_only
 
     def apply(self, subfolder: str, checkpoint: Checkpoint) -> Checkpoint:
-        changed, misfits = dict(checkpoint), []
-        names = {without_wrappers(name): name for name in checkpoint}
-        for change in self._changes.get(subfolder, ()):
-            name = change.name if change.name in checkpoint else names.get(without_wrappers(change.name), "")
-            shape = (len(change.delta.up), change.delta.down.shape[1])
-            if name and as_rows(changed[name].shape) == shape:
-                changed[name] = changed[name].plus(change.delta)
-            else:
-                cause = f"is {list(changed[name].shape)}, not {list(shape)}" if name else "does not exist"
-                misfits.append(f"{change.lora}: {subfolder or 'model'}.{change.name} {cause}")
-        if misfits:
-            whole = len(misfits) == len(self._changes[subfolder])
-            cause = "was made for another model" if whole else "matches this model only in part"
-            raise CheckpointError(f"A LoRA {cause}:{listed(misfits)}\nUse one that was made for this model.")
+        shapes = {name: tensor.shape for name, tensor in checkpoint.items() if not tensor.is_absent}
+        names = LayerNames(shapes, self._configs.get(subfolder, {}))
+        changed = dict(checkpoint)
+        for lora in self._loras:
+            for name, deltas in lora.match(subfolder, names, changed).items():
+                for delta in deltas:
+                    changed[name] = changed[name].plus(delta)
         return changed
 
-    def refuse_unapplied(self, opened: Sequence[str]) -> None:
-        for component, changes in self._changes.items():
-            if component not in opened:
+    def refuse_unapplied(self) -> None:
+        for lora in self._loras:
+            lora.refuse_misfits()
+        for lora in () if self._plan_only else self._loras:
+            lora.check_values()
+
+
+class MatchedLora:
+    """One file, and what has become of each of its tensors. Only `check_values` reads more than the header."""
+
+    def __init__(self, lora: Lora, configs: Configs, main: str) -> None:
+        self._lora, self._file = lora, AdapterFile(lora.path)
+        self._layers = {entry: split_key(key, configs, main) for key, entry in self._file.entries.items()}
+        self._matched: dict[Entry, Deltas] = {}
+        self._causes: dict[Entry, str] = {}
+        self._copies: list[_Copy] = []
+
+    def match(self, component: str, names: LayerNames, tensors: Mapping[str, StoredTensor]) -> Deltas:
+        """Its changes to one component's `tensors`. What does not fit is kept for `refuse_misfits`."""
+        found: dict[Entry, Deltas] = {}
+        for entry, (own, layer) in self._layers.items():
+            if own == component:
+                try:
+                    found[entry] = self._deltas(entry, layer, names, tensors)
+                except ValueError as error:
+                    self._causes[entry] = str(error)
+        self._matched |= found
+        # Some packers store a change twice, fused and split. The split one has the lower rank, and so counts.
+        first: dict[str, Entry] = {}
+        for entry in sorted(found, key=lambda entry: (self._is_unused(_names(entry)), len(found[entry]))):
+            for name, deltas in found[entry].items():
+                earlier = first.setdefault(name, entry)
+                if earlier is not entry:
+                    self._copies.append(_Copy(entry, deltas, earlier, found[earlier][name]))
+        return {name: found[entry][name] for name, entry in first.items()}
+
+    def _deltas(self, entry: Entry, layer: str, names: LayerNames, tensors: Mapping[str, StoredTensor]) -> Deltas:
+        spans: dict[str, list[Span]] = {}
+
+        def find_base(leaf: str) -> StoredTensor:
+            spans[leaf] = names.find(layer, leaf)
+            if not spans[leaf]:
+                raise ValueError(f"fits no layer: {layer}.{leaf} does not exist")
+            if not tensors[spans[leaf][0].name].shape:
+                return tensors[spans[leaf][0].name]
+            return StoredTensor.joined(layer, [Rows(tensors[name], start, size) for name, start, size in spans[leaf]])
+
+        deltas: Deltas = {}
+        for adapter in entry.adapters(self._file.settings, find_base):
+            change, top = ScaledAdapter(adapter, self._lora.scale), 0
+            for span in spans[adapter.leaf]:
+                deltas.setdefault(span.name, []).append(RowChange(change, span.start, span.size, top))
+                top += span.size
+        return deltas
+
+    def refuse_misfits(self) -> None:
+        """Call it once all the components have been matched."""
+        misfits = [_Misfit(t.name, [t.name], "is no part of an adapter that lowvram knows") for t in self._file.strays]
+        for entry, (component, _) in self._layers.items():
+            if entry not in self._matched:
+                unread = f"changes {component!r}, which this load does not read from a checkpoint"
+                misfits.append(_Misfit(f"{entry.key}.", _names(entry), self._causes.get(entry, unread)))
+        if self._matched:
+            misfits = [misfit for misfit in misfits if not self._is_unused(misfit.names)]
+        if not misfits:
+            return
+        problems = listed([f"{misfit.names[0]!r} {misfit.cause}" for misfit in misfits])
+        family = guess_family(self._file.names)
+        guess = (
+            f"Its names look like those of {family}." if family else "Its names are of no family that lowvram knows."
+        )
+        cure = "Use one that was made for this model"
+        if self._matched:
+            cure += f', or pass these tensors over with "unused": {_globs(misfits)}'
+        cause = "matches this model only in part" if self._matched else "was made for another model"
+        raise CheckpointError(f"The LoRA {self._file.file.path} {cause}:{problems}\n{guess} {cure}.")
+
+    def check_values(self) -> None:
+        """Before any weight is loaded, since that can take minutes."""
+        self._file.file.fetch()
+        for deltas in self._matched.values():
+            for adapter in {adapter_of(delta).adapter for own in deltas.values() for delta in own}:
+                refuse_non_finite(adapter)
+        for copy in self._copies:
+            if not self._is_unused(_names(copy.entry)) and not are_copies(copy.earlier_deltas, copy.deltas):
+                globs = _globs([_Misfit(f"{copy.entry.key}.", _names(copy.entry), "")])
                 raise CheckpointError(
-                    f"{changes[0].lora} changes {component!r}, which this load does not read from a checkpoint, so it "
-                    "would apply only in part. Load the whole pipeline from files, or use another LoRA."
+                    f"The LoRA {self._file.file.path} changes one layer in two different ways, as {copy.earlier.key!r} "
+                    f'and as {copy.entry.key!r}. Use another, or pass the second over with "unused": {globs}.'
                 )
 
-
-def _find_file(source: str) -> tuple[WeightFile, dict[str, Any]]:
-    """The file, and PEFT's config if there is one beside it."""
-    location = locate(source)
-    names = [name for name in location.names if location.file or name.endswith(".safetensors")]
-    if len(names) != 1:
-        found = ", ".join(names) or "none, and a pickle is never opened"
-        raise CheckpointError(f"The LoRA {source} must be one safetensors file. Name one: it has {found}.")
-    config = location.folder / "adapter_config.json"
-    is_peft = names[0].startswith("adapter_model") and config.exists()
-    settings = location.repository.read_json(config) if is_peft else {}
-    return location.repository.open_file(location.folder / names[0]), settings
+    def _is_unused(self, names: Iterable[str]) -> bool:
+        return all(any(fnmatch.fnmatchcase(name, pattern) for pattern in self._lora.unused) for name in names)
 
 
-def _read(lora: Lora, pipeline: str) -> list[tuple[str, str, LowRank]]:
-    file, config = _find_file(lora.path)
-    metadata = parse_header(file).metadata  # our own messages for a damaged file, before it is downloaded
-    file.fetch()
-    tensors = {name: tensor.float() for name, tensor in load_file(file.path).items()}
-    if spoiled := [name for name, tensor in tensors.items() if not all_finite(tensor)]:
-        raise CheckpointError(f"{file.path}: tensor {spoiled[0]!r} holds NaN or infinity. Use another LoRA.")
-    if config:
-        tensors = {name.removeprefix("base_model.model."): tensor for name, tensor in tensors.items()}
-    try:
-        settings = config or json.loads(metadata.get("lora_adapter_metadata", "{}"))
-        pairs, alphas = _pairs(*_in_diffusers_names(tensors, pipeline))
-        fingerprint = json.dumps([file.fingerprint, lora.scale, settings], sort_keys=True)
-        changes = []
-        for layer, sides in pairs.items():
-            down, up = sides["down"].flatten(1), sides["up"].flatten(1)
-            if up.shape[1] != len(down):
-                raise ValueError(f"the two halves of {layer!r} have different ranks")
-            scale = lora.scale * _scaling(layer, len(down), alphas.get(layer), settings)
-            changes += _split_gate_up(layer, "weight", LowRank(up * scale, down, fingerprint))
-            if "bias" in sides:
-                bias = sides["bias"].view(-1, 1) * scale
-                changes.append((layer, "bias", LowRank(bias, bias.new_ones(1, 1), fingerprint)))
-    except Exception as error:  # on another model's keys, a converter raises whatever it trips over
-        raise CheckpointError(
-            f"{file.path} is not a plain LoRA for this model ({first_line(error)}). Use one that was made for it, "
-            "and not a DoRA, LoHa or LoKr."
-        ) from error
-    return changes
+def _names(entry: Entry) -> list[str]:
+    return sorted((tensor.name for tensor in entry.tensors.values()), key=lambda name: name.endswith(".alpha"))
 
 
-def _in_diffusers_names(tensors: dict[str, Tensor], pipeline: str) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
-    """The tensors, and the alphas that the converter has not already applied."""
-    import diffusers
-
-    if dora := [name for name in tensors if "dora_scale" in name or "lora_magnitude" in name]:
-        raise ValueError(f"it holds {dora[0]!r}")  # diffusers would drop it
-    if all(_KEY.fullmatch(name) for name in tensors) and all(map(_is_in_diffusers_names, tensors)):
-        return tensors, {}
-    fallback = diffusers.loaders.QwenImageLoraLoaderMixin if pipeline.startswith("QwenImage") else None
-    convert = getattr(getattr(diffusers, pipeline, fallback), "lora_state_dict", None)
-    if convert is None:
-        return tensors, {}
-    found = convert(dict(tensors), return_alphas=True)
-    converted, alphas = found[:2] if isinstance(found, tuple) else (found, None)
-    sizes = [sum(t.numel() for t in own.values() if t.numel() > 1 and t.any()) for own in (tensors, converted)]
-    if sizes[1] < sizes[0]:
-        raise ValueError(f"diffusers' converter drops {sizes[0] - sizes[1]:,} of its values")
-    return converted, alphas or {}
-
-
-def _is_in_diffusers_names(name: str) -> bool:
-    return name.startswith(("transformer.", "text_encoder")) and ".lora_A." in name.replace(".lora_B.", ".lora_A.")
-
-
-def _pairs(
-    tensors: Mapping[str, Tensor], given_alphas: Mapping[str, Any]
-) -> tuple[dict[str, dict[str, Tensor]], dict[str, float]]:
-    pairs: dict[str, dict[str, Tensor]] = {}
-    alphas = {}
-    for name, value in {**tensors, **given_alphas}.items():
-        name = name.replace(".processor.", ".")
-        for old, new in _OLD_LAYERS.items():
-            name = name.replace(old, new if name.startswith("text_encoder") else old.replace("_lora.", ".lora."))
-        name = re.sub(r"\.to_out\.(?=lora|alpha)", ".to_out.0.", name) if name.startswith("unet") else name
-        if name.endswith(".alpha"):
-            alphas[re.sub(r"(\.lora(\.down\.weight)?)?\.alpha$", "", name)] = float(value)
-        elif found := _KEY.fullmatch(name):
-            side = found["way"] or {"A": "down", "B": "up"}[found["side"]]
-            pairs.setdefault(found["layer"], {})["bias" if found["leaf"] == "bias" else side] = value
-        else:
-            raise ValueError(f"it holds {name!r}")
-    if not pairs or alphas.keys() - pairs.keys():
-        raise ValueError(f"it has no layer for {min(alphas.keys() - pairs.keys(), default='any change')!r}")
-    return pairs, alphas
-
-
-def _scaling(layer: str, rank: int, alpha: float | None, settings: Mapping[str, Any]) -> float:
-    """diffusers records PEFT's settings under each component's name."""
-    head = layer.partition(".")[0] + "."
-    own = {**settings, **{key.removeprefix(head): value for key, value in settings.items() if key.startswith(head)}}
-    patterns = (own.get("alpha_pattern") or {}).items()
-    if alpha is None:
-        matching = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", layer))
-        alpha = next(matching, own.get("lora_alpha", rank))
-    return float(alpha) / (math.sqrt(rank) if own.get("use_rslora") else rank)
-
-
-def _split_gate_up(layer: str, leaf: str, delta: LowRank) -> list[tuple[str, str, LowRank]]:
-    """ComfyUI's Qwen-Image-2.1 has one layer for diffusers' two."""
-    if not layer.endswith("img_mlp.gate_up"):
-        return [(layer, leaf, delta)]
-    halves = zip(("gate_layer", "proj"), torch.chunk(delta.up, 2), strict=True)
-    return [(layer.replace("gate_up", name), leaf, dataclasses.replace(delta, up=up)) for name, up in halves]
+def _globs(misfits: Sequence[_Misfit]) -> str:
+    """A glob passes over only tensors that fit no layer, so one that matches more does no harm."""
+    stems = [glob.escape(misfit.stem) + ("" if misfit.names == [misfit.stem] else "*") for misfit in misfits]
+    globs = sorted({re.sub(r"(?<=[._])\d+(?=[._])", "*", stem) for stem in stems})
+    if len(globs) > _MOST_GLOBS:
+        globs = sorted({re.sub(r"\*.*", "*", one) for one in globs})
+    return json.dumps(globs)

@@ -7,7 +7,7 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, Unqu
 from vllm_omni.quantization.component_config import ComponentQuantizationConfig
 
 from lowvram_init.quant.kernels.base import Kernel
-from lowvram_init.quant.linear import QuantizedParameter, TorchLinears, with_branch
+from lowvram_init.quant.linear import QuantizedParameter, TorchLinears, run_linear
 
 
 class QuantizeLater(ComponentQuantizationConfig):
@@ -43,7 +43,7 @@ class KernelMethod(LinearMethodBase):
         raise TypeError("lowvram gives a layer its method after loading it")
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return with_branch(self.kernel.run(x, [getattr(layer, name) for name in self.names], bias), x, layer)
+        return run_linear(layer, self.kernel, [getattr(layer, name) for name in self.names], x, bias)
 
 
 class VllmLinears(TorchLinears):

@@ -1,0 +1,84 @@
+"""LoRA, and LoCon for convolutions: the change is `up @ down`."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from torch import Tensor
+
+from lowvram_init.adapters.algorithms.base import ALL, NAMED, Adapter, Reader, register
+from lowvram_init.adapters.algorithms.difference import BiasDifference
+from lowvram_init.quant.linear import Arithmetic
+
+
+def _ending(letter: str, word: str) -> str:
+    """PEFT's spelling, kohya's, diffusers' older ones, and XLabs'."""
+    after_processor = rf"((?<=_lora\.)|(?<=_lora\d\.)){word}"
+    return rf"(lora_{letter}{NAMED}|lora[._]{word}|lora_linear_layer\.{word}|{after_processor})(\.weight)?"
+
+
+def _merge(weight: Tensor, factors: Sequence[Tensor], rows: slice, columns: slice) -> Tensor:
+    from comfy_kitchen import adapters as kitchen
+
+    return kitchen.lora_merge(weight, *factors)
+
+
+def _bypass(x: Tensor, factors: Sequence[Tensor], rows: slice, columns: slice) -> Tensor:
+    from comfy_kitchen import adapters as kitchen
+
+    return kitchen.lora_bypass(x, *factors)
+
+
+@register
+class Lora(Adapter):
+    """PEFT's `fan_in_fan_out` marks layers that store their weight transposed, as GPT-2's do."""
+
+    endings: ClassVar[Mapping[str, str]] = {
+        "down": _ending("A", "down"),
+        "up": _ending("B", "up"),
+        "mid": r"lora_mid\.weight",
+    }
+    is_low_rank = True
+    arithmetic = Arithmetic(_merge, _bypass)
+    _up, _down = "up", "down"
+
+    @property
+    def rank(self) -> int:
+        return self.shape_of(self._down)[0]
+
+    @property
+    def _is_transposed(self) -> bool:
+        return bool(self.alpha.settings.get("fan_in_fan_out"))
+
+    def check(self) -> None:
+        shape = self.product_shape(self._up, self._down, "mid")
+        self.require_shape(shape[::-1] if self._is_transposed else shape)
+
+    def factors(self, rows: slice, columns: slice, read: Reader) -> list[Tensor]:
+        down = self.read_down(self._down, "mid", read)
+        if self._is_transposed:
+            return [down.T[rows], read(self.tensors[self._up], columns).T]
+        return [read(self.tensors[self._up], rows), down[ALL, columns]]
+
+
+@register
+class EmbeddingLora(Lora):
+    """PEFT's LoRA of an embedding, whose product is transposed."""
+
+    _up, _down = "embedding up", "embedding down"
+    endings: ClassVar[Mapping[str, str]] = {_down: f"lora_embedding_A{NAMED}", _up: f"lora_embedding_B{NAMED}"}
+    _is_transposed = True
+
+
+@register
+class LoraBias(BiasDifference):
+    """The bias of PEFT's `lora_B`, which alpha scales with the rest."""
+
+    endings: ClassVar[Mapping[str, str]] = {"up bias": rf"(lora_B{NAMED}|lora_up)\.bias"}
+
+    @property
+    def rank(self) -> int:
+        return self.shape_of("down")[0]
+
+    def check(self) -> None:
+        self.shape_of("down")
+        super().check()
