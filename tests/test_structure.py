@@ -58,7 +58,7 @@ def leaned_on(text):
 
 def unchecked(text):
     checked = {name for _, path, parameters in seams.SEAMS for name in (*path.split("."), *parameters)}
-    checked |= {name for names in seams.MENTIONS.values() for name in names}
+    checked |= {name for names in (seams.MENTIONS | seams.HUGGINGFACE_MENTIONS).values() for name in names}
     return {name for name in leaned_on(text) if not name.endswith("__")} - checked - NOT_UPSTREAMS
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from lowvram_init.cli.status import few_collections
 from lowvram_init.errors import LowVramError
 from lowvram_init.integrations.libraries import Explained
+from lowvram_init.integrations.seams import installed
 
 _ABOUT = {
     "plan": "say where each weight would go and whether the model fits, without reading a weight",
@@ -62,6 +63,7 @@ def _add_placement_arguments(parser: argparse.ArgumentParser) -> None:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lowvram", description="Load diffusion pipelines on small GPUs.")
+    parser.add_argument("--version", action="version", version=f"lowvram-init {installed('lowvram-init')}")
     commands = parser.add_subparsers(dest="command", required=True)
     sub = {name: commands.add_parser(name, help=about, description=about) for name, about in _ABOUT.items()}
     for command in sub.values():

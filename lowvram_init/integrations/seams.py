@@ -8,7 +8,8 @@ from pathlib import Path
 
 from lowvram_init.errors import UnsupportedError, first_line, listed
 
-TESTED = {"vllm": "0.32.0", "vllm-omni": "0.32.0rc1"}
+_TESTED_VLLM = {"vllm": "0.32.0", "vllm-omni": "0.32.0rc1"}
+_TESTED_HUGGINGFACE = {"diffusers": "0.43.0", "transformers": "5.19.0"}
 _DIFFUSION = "vllm_omni.diffusion"
 _RUNNER = f"{_DIFFUSION}.worker.diffusion_model_runner"
 _LOADER = f"{_DIFFUSION}.model_loader.diffusers_loader"
@@ -50,6 +51,9 @@ MENTIONS: dict[str, tuple[str, ...]] = {
     "vllm_omni/diffusion/models/qwen_image_21/pipeline_qwen_image_21.py": ("_prompt_embedding_cache",),
     "vllm_omni/inputs/data.py": ("generator", "width", "height"),
     "vllm/model_executor/layers/linear.py": ("quant_method", "weight_loader"),
+}
+# The same for the libraries that `load` and `load_pipeline` use without vLLM.
+HUGGINGFACE_MENTIONS: dict[str, tuple[str, ...]] = {
     "torch/nn/functional.py": ("scaled_dot_product_attention",),
     "diffusers/models/modeling_utils.py": ("from_pretrained", "_fix_state_dict_keys_on_load", "_keep_in_fp32_modules"),
     "diffusers/loaders/single_file_model.py": ("SINGLE_FILE_LOADABLE_CLASSES", "checkpoint_mapping_fn"),
@@ -73,7 +77,7 @@ def installed(name: str) -> str:
 
 
 def moved() -> list[str]:
-    return [*_moved_attributes(), *_lost_mentions()]
+    return [*_moved_attributes(), *_lost_mentions(MENTIONS | HUGGINGFACE_MENTIONS)]
 
 
 def _moved_attributes() -> list[str]:
@@ -95,9 +99,9 @@ def _moved_attributes() -> list[str]:
     return problems
 
 
-def _lost_mentions() -> list[str]:
+def _lost_mentions(mentions: dict[str, tuple[str, ...]]) -> list[str]:
     problems = []
-    for file, names in MENTIONS.items():
+    for file, names in mentions.items():
         if (text := _source_text(file)) is not None:  # an optional package, such as peft, may be absent
             problems += [f"{file} no longer has {name}" for name in names if name not in text]
     return problems
@@ -122,9 +126,9 @@ def _source_text(file: str) -> str | None:
     return path.read_text(encoding="utf-8") if path.exists() else ""
 
 
-def refusal(problems: list[str]) -> UnsupportedError:
-    here = " and ".join(f"{name} {installed(name)}" for name in TESTED)
-    tested = " ".join(f"{name}=={version}" for name, version in TESTED.items())
+def refusal(problems: list[str], versions: dict[str, str] = _TESTED_VLLM) -> UnsupportedError:
+    here = " and ".join(f"{name} {installed(name)}" for name in versions)
+    tested = " ".join(f"{name}=={version}" for name, version in versions.items())
     return UnsupportedError(
         f"lowvram-init {installed('lowvram-init')} cannot work with {here}:{listed(problems)}\n"
         f"Upgrade lowvram-init, or install {tested}."
@@ -134,3 +138,8 @@ def refusal(problems: list[str]) -> UnsupportedError:
 def check() -> None:
     if problems := moved():
         raise refusal(problems)
+
+
+def check_huggingface() -> None:
+    if problems := _lost_mentions(HUGGINGFACE_MENTIONS):
+        raise refusal(problems, _TESTED_HUGGINGFACE)

@@ -1,5 +1,6 @@
 """The plan, measure, verify and doctor commands."""
 
+import importlib.metadata
 import json
 import shlex
 import shutil
@@ -164,6 +165,12 @@ def test_verify_gives_the_original_the_files_that_went_into_the_export(flux, tmp
     assert json.loads(cli("verify", tmp_path / "out", *flags)[1]) == expected
     (tmp_path / "style.safetensors").unlink()
     assert "It went into the export" in cli("verify", tmp_path / "out", *flags)[2]
+
+
+def test_the_version_is_the_installed_one(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli("--version")
+    assert capsys.readouterr().out == f"lowvram-init {importlib.metadata.version('lowvram-init')}\n"
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import server
 
-from lowvram_init import OptionError, UnsupportedError
+from lowvram_init import OptionError, UnsupportedError, load, load_pipeline
 from lowvram_init.integrations import plugin, seams
 
 CHEAP = """
@@ -87,6 +87,14 @@ def test_a_name_that_upstream_has_dropped_stops_the_start(tiny, monkeypatch):
     monkeypatch.setitem(seams.MENTIONS, "vllm_omni/diffusion/offloader/offload_plan.py", ("_offload_scheme",))
     with pytest.raises(UnsupportedError, match=r"offload_plan\.py no longer has _offload_scheme"):
         Omni(str(tiny), load_format="lowvram")
+
+
+@pytest.mark.parametrize("file", ["diffusers/models/modeling_utils.py", "transformers/modeling_utils.py"])
+def test_so_does_a_private_name_of_diffusers_or_transformers_in_python(file, lm, flux, monkeypatch):
+    monkeypatch.setitem(seams.HUGGINGFACE_MENTIONS, file, ("_a_dropped_name",))
+    for start in (lambda: load(lm), lambda: load_pipeline(flux)):
+        with pytest.raises(UnsupportedError, match=rf"(?s){file} no longer has _a_dropped_name.*install diffusers=="):
+            start()
 
 
 @pytest.mark.slow

@@ -38,6 +38,15 @@ def test_a_file_that_is_overwritten_with_its_times_kept_is_an_error(lm, tmp_path
         logits(model)
 
 
+def test_so_is_one_that_is_overwritten_in_the_middle_of_a_call(lm, tmp_path):
+    served, other = fp8_file(tmp_path / "a.safetensors", lm), fp8_file(tmp_path / "b.safetensors", lm, -1)
+    model = load(lm, weights=served, device="cpu")
+    after_a_clock_tick()
+    model.get_input_embeddings().register_forward_hook(lambda *call: shutil.copy(other, served) and None)
+    with pytest.raises(CheckpointError, match=r"a\.safetensors was overwritten"):
+        logits(model)
+
+
 @pytest.mark.parametrize("change", [os.utime, lambda path: path.chmod(0o400), lambda p: p.write_bytes(p.read_bytes())])
 @pytest.mark.parametrize("kind", ["file", "export"])
 def test_new_times_on_the_same_contents_are_no_error(change, kind, lm, tmp_path, cli):

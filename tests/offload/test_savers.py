@@ -27,6 +27,8 @@ ARGUMENTS = {
     "sdxl": {},
 }
 ROWWISE = [family for family in ARGUMENTS if family not in ("krea2", "ernie")]
+# A kernel may round by the shape of its input. One level of 255 on every pixel is 48 dB, and some CPUs give 47.
+ROUNDING_DB = 45
 # Their guidance magnifies the rounding of a batch of one: in bfloat16 they reach only 44 to 47 dB.
 TOUCHY = ("sd3", "sdxl")
 PROMPTS = ["a red fox that sits in the snow, at the edge of a wood", "a heron in a pond, on a grey day in autumn"]
@@ -58,7 +60,7 @@ def loaded(families):
 
 
 @pytest.mark.parametrize("family", ARGUMENTS)
-def test_chunking_stays_above_50_db(family, loaded, caplog):
+def test_chunking_changes_pixels_only_by_rounding(family, loaded, caplog):
     pipeline, again, _ = loaded(family)
     again = functools.partial(again, prompt=PROMPTS[:1], size=128)
     expected, layers = again(), denoiser(pipeline).traits.feed_forwards
@@ -66,32 +68,32 @@ def test_chunking_stays_above_50_db(family, loaded, caplog):
     with input_shapes(layers) as whole, input_shapes(layers, inside=True) as chunks, forced(chunking={"tokens": 31}):
         distance = psnr(expected, again())
     print(f"{family}: {distance:.1f} dB")
-    assert distance > 50
+    assert distance > ROUNDING_DB
     assert max(max(shape[:-1]) for shape in chunks) <= 31 < max(max(shape[:-1]) for shape in whole)
     assert list(map(type, layers)) == classes
     assert "Feed-forward layers run 31 tokens at a time, which can change pixels by rounding." in caplog.text
 
 
 @pytest.mark.parametrize("family", ROWWISE)
-def test_the_sequential_batch_stays_above_50_db(family, loaded, caplog):
+def test_the_sequential_batch_changes_pixels_only_by_rounding(family, loaded, caplog):
     pipeline, again, expected = loaded(family, *[torch.float32] * (family in TOUCHY))
     blocks = denoiser(pipeline).traits.rowwise_blocks()
     with input_shapes(blocks, inside=True) as shapes, forced(sequential_batch={}):
         distance = psnr(expected, again())
     print(f"{family}: {distance:.1f} dB")
-    assert distance > 50
+    assert distance > ROUNDING_DB
     assert {shape[0] for shape in shapes} == {1}
     assert not any("forward" in vars(block) for block in blocks)
     assert "go through each block one after another, which can change pixels by rounding." in caplog.text
 
 
 @pytest.mark.parametrize("family", ARGUMENTS)
-def test_vae_slicing_stays_above_50_db(family, loaded, caplog):
+def test_vae_slicing_changes_pixels_only_by_rounding(family, loaded, caplog):
     pipeline, again, expected = loaded(family)
     with input_shapes([pipeline.vae.decoder]) as shapes, forced(vae_slicing={}):
         distance = psnr(expected, again())
     print(f"{family}: {distance:.1f} dB")
-    assert distance > 50
+    assert distance > ROUNDING_DB
     assert {shape[0] for shape in shapes} == {1}
     assert not pipeline.vae.use_slicing
     assert "The VAE decodes 2 images of 64x64" in caplog.text

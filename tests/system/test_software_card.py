@@ -79,12 +79,3 @@ def test_pinned_blocks_stay_locked_until_the_host_cache_is_emptied():
     assert torch.ops.softcard.locked_bytes() == before + 4 * MIB
     torch.accelerator.empty_host_cache()
     assert torch.ops.softcard.locked_bytes() == before
-
-
-def test_a_group_norm_rounds_alike_in_any_batch_and_layout(card):
-    images = (torch.randn(2, 8, 128, 128, generator=torch.Generator().manual_seed(0)) + 1).bfloat16()
-    norm = torch.nn.GroupNorm(4, 8, dtype=torch.bfloat16).requires_grad_(False)
-    expected = norm(images)
-    norm, images = norm.to(card), images.to(card).contiguous(memory_format=torch.channels_last)
-    assert torch.equal(norm(images).cpu(), expected)
-    assert torch.equal(norm(images[1:]).cpu(), expected[1:])

@@ -56,9 +56,10 @@ def look_after(model: Model, loaded: LoadResult) -> None:
             vars(component.module)["_lowvram"] = _Membership(loaded)
         if loaded.watch.files and not model.is_pipeline:  # it may compute straight on its file's pages
             component.module.register_forward_pre_hook(_check_files)
+            component.module.register_forward_hook(_check_files)
 
 
-def _check_files(module: nn.Module, args: object) -> None:
+def _check_files(module: nn.Module, *call: object) -> None:
     if not torch.compiler.is_compiling() and (loaded := _load_of(module)):
         loaded.watch.check_files()
 
