@@ -25,7 +25,6 @@ from PIL import Image
 from rig import server
 
 from lowvram_init.planning.request import Phase, Request
-from lowvram_init.system.peaks import PeakMeter
 from lowvram_init.system.sizes import MIB
 
 PEAKS = rig.ROOT / "tests/planning/measured_peaks.json"
@@ -68,11 +67,8 @@ class Meter:
         torch.accelerator.empty_cache()
         allocated, reserved = torch.accelerator.memory_allocated(), torch.accelerator.memory_reserved()
         self._peaks = dict.fromkeys(Phase, (allocated, reserved))
-        # The product resets the same counters at each turn, and in the end raises them again by allocating.
-        with (
-            mock.patch.object(torch.accelerator, "reset_peak_memory_stats", self._reset),
-            mock.patch.object(PeakMeter, "restore"),
-        ):
+        # vLLM-Omni resets the same counters in each request.
+        with mock.patch.object(torch.accelerator, "reset_peak_memory_stats", self._reset):
             work()
             self._enter(None)
         return {
@@ -138,7 +134,7 @@ def family_of(case: str) -> str:
 def measure(case: str) -> dict[str, Any]:
     family, runs = family_of(case), []
     with (through_diffusers if family == "sdxl" else through_omni)(rig.full_size(family)) as (loaded, meter, send):
-        estimator = loaded.requests._policy._estimator
+        estimator = loaded.requests.estimator
         for number, request in enumerate(CASES[case]):
             text = (f"{number} red foxes in snow " * 20)[: PROMPT_LENGTHS.get(family, 230)]  # embeddings are cached
             run = {"request": dataclasses.asdict(request), "corrected": list(loaded.requests.estimate(request))}

@@ -21,6 +21,8 @@ import torch
 
 from lowvram_init import load, load_pipeline
 from lowvram_init.checkpoint.checksums import Checksums
+from lowvram_init.integrations.module_state import keeps_state
+from lowvram_init.offload.request_runner import Job
 from lowvram_init.planning.request import Request
 
 
@@ -52,11 +54,11 @@ def bookkeeping(base: Path, blocks: int) -> dict[str, float]:
 
     def empty_request() -> None:
         with loaded.watch.request():
-            loaded.requests.serve(Request(64, 64), lambda: None, lambda: None)
+            loaded.requests.serve(Job(Request(64, 64), keeps_state), lambda: None, lambda: True)
 
     idle, evictions = statistics.median(seconds(empty_request) for _ in range(21)), []
     for _ in range(3):
-        evictions.append(seconds(lambda: loaded.requests.residency.evict(2**60)))
+        evictions.append(seconds(lambda: loaded.requests.residency.offload(2**60)))
         loaded.requests.finish()
     return {"blocks": blocks, "evict_s": min(evictions), "idle_request_ms": idle * 1000}
 

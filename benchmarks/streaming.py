@@ -31,7 +31,7 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Location, open_checkpoint
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.residency import Residency
-from lowvram_init.offload.state import HeldTensor, OffloadState
+from lowvram_init.offload.state import HeldTensor, OffloadGroup
 from lowvram_init.system import device as devices
 from lowvram_init.system.sizes import MIB
 
@@ -55,7 +55,7 @@ def streamed_blocks(path: Path, blocks: int, device: torch.device) -> Residency:
     for block in range(blocks):
         own = [tensor for name, tensor in stored.items() if name.startswith(f"{block}.")]
         held = [HeldTensor(nn.Parameter(tensor.map(), requires_grad=False), tensor) for tensor in own]
-        groups.append(OffloadState(str(block), [nn.Identity()], held, device))
+        groups.append(OffloadGroup(str(block), [nn.Identity()], held, device))
     return Residency([groups], groups, Prefetcher(device), host_spare=0)
 
 

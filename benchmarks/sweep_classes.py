@@ -120,7 +120,7 @@ def check(case: Case, folder: Path, stock: nn.Module, wanted: list[Tensor], form
         return f"refused ({first_line(error)[:70]})"
     if streamed:
         model, residency = pipeline.model, pipeline._lowvram.requests.residency
-        residency.evict(2**60)
+        residency.offload(2**60)
         assert all(group.offloaded for group in residency.groups), "some blocks stayed on the card"
         count = f"{len(residency.groups)} groups"
     else:

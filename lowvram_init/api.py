@@ -13,7 +13,7 @@ from lowvram_init.integrations.huggingface import pipelines, serving, single
 from lowvram_init.integrations.libraries import Explained
 from lowvram_init.integrations.single_files import open_model
 from lowvram_init.loading.cache import rebuilding_damaged_entries
-from lowvram_init.loading.loader import Loader
+from lowvram_init.loading.model_loader import Loader
 from lowvram_init.loading.runtime import RuntimeConfig
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.options import Options, is_source

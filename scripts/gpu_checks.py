@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.cli.probes.kernel_speed import relative_speed
 from lowvram_init.integrations import kernels  # noqa: F401 - it registers vLLM's kernels
-from lowvram_init.loading.loader import Loader, LoadResult
+from lowvram_init.loading.model_loader import Loader, LoadResult
 from lowvram_init.loading.runtime import RuntimeConfig
 from lowvram_init.model.assembly import BuildContext, Built, assemble
 from lowvram_init.model.checkpoints import CheckpointSet
@@ -152,7 +152,7 @@ class Checks:
             stack, loaded = self.load(format, self.card, Mode.FIT)
             assert loaded.requests is not None
             residency, expected = loaded.requests.residency, [stack(x) for x in inputs]
-            require(residency.evict(self.quantized_bytes), "no block left the card")
+            require(residency.offload(self.quantized_bytes), "no block left the card")
             for state in ("pageable", "pinned", "back on the card"):
                 outputs = [stack(x) for x in 3 * inputs]
                 same = all(bool((a == b).all()) for a, b in zip(outputs, 3 * expected, strict=True))
@@ -160,7 +160,7 @@ class Checks:
                 if state == "pageable":
                     require(all(group.pin() for group in residency.groups if group.offloaded), "pinning failed")
                 else:
-                    residency.restore()
+                    residency.onload()
             loaded.cap.lift()
         return "pageable, pinned and restored blocks"
 
@@ -176,7 +176,7 @@ class Checks:
                 block.forward = torch.compile(block.forward, backend=backend, fullgraph=True, dynamic=True)
             resident = stack(x)
             require((resident - eager).norm() < 0.1 * eager.norm(), f"compiling changes {format}'s output")
-            loaded.requests.residency.evict(self.quantized_bytes)
+            loaded.requests.residency.offload(self.quantized_bytes)
             require((stack(x) == resident).all(), f"compiled {format} blocks give other outputs when streamed")
             loaded.cap.lift()
         return backend

@@ -76,27 +76,27 @@ def engine(model, stock=False, warm_up=False, lowvram=None, **config):
         running.omni = running.runner = None
 
 
-def evict_everything(residency):
-    """Trunks and blocks alike. They come back after the next request, whose turns restore those that fit."""
-    residency.evict(2**60)
+def offload_everything(residency):
+    """Every group. They come back after the next request, whose phases onload those that fit."""
+    residency.offload(2**60)
     assert residency.groups
     assert all(group.offloaded for group in residency.groups)
 
 
 def stream_everything(residency):
-    """As for a request that needs all the card: its turns restore no block."""
+    """As for a request that needs all the card: its phases onload no block."""
 
-    def start_turn(groups, transit):
+    def start_phase(groups, transit):
         blocks = [group for group in groups if group.kind.streams]
         transit = max(transit, transit_bytes(block.nbytes for block in blocks))
-        type(residency).start_turn(residency, [group for group in groups if group not in blocks], transit)
+        type(residency).start_phase(residency, [group for group in groups if group not in blocks], transit)
 
-    def restore():
-        del residency.start_turn, residency.restore
-        residency.restore()
+    def onload():
+        del residency.start_phase, residency.onload
+        residency.onload()
 
-    evict_everything(residency)
-    residency.start_turn, residency.restore = start_turn, restore
+    offload_everything(residency)
+    residency.start_phase, residency.onload = start_phase, onload
 
 
 def without_weights(model, folder, *components):

@@ -8,7 +8,7 @@ import numpy as np
 
 from lowvram_init.loading import sizing
 from lowvram_init.model import groups
-from lowvram_init.offload.turns import Turns
+from lowvram_init.offload.phase_tracker import PhaseTracker
 from lowvram_init.planning import savers
 from lowvram_init.planning.activations import ActivationEstimator, Activations
 from lowvram_init.system import host_memory
@@ -30,22 +30,22 @@ def estimating(activations=lambda request: Activations()):
     return mock.patch.object(ActivationEstimator, "activations", lambda self, request: activations(request))
 
 
-def turn_room(size):
-    """The denoiser's turn may bring this many bytes to the card."""
-    stock = Turns.start
-    return mock.patch.object(Turns, "start", lambda self, room: stock(self, size))
+def phase_budget(size):
+    """The denoising phase may onload this many bytes."""
+    stock = PhaseTracker.start
+    return mock.patch.object(PhaseTracker, "start", lambda self, budget: stock(self, size))
 
 
-def split_into(grain):
+def split_into(granularity):
     """For a load."""
-    return mock.patch.object(sizing, "split", lambda component, _, *rest: groups.split(component, grain, *rest))
+    return mock.patch.object(sizing, "split", lambda component, _, *rest: groups.split(component, granularity, *rest))
 
 
 @contextlib.contextmanager
-def spill_room(store, host, pinned):
+def spill_budget(store, host, pinned):
     """The bytes of the host that the spill may take and may pin, on a machine with plenty available."""
     with (
-        mock.patch.object(store, "_room", lambda: (host, pinned)),
+        mock.patch.object(store, "_host_budget", lambda: (host, pinned)),
         mock.patch.object(host_memory, "available", lambda: 64 * GIB),
     ):
         yield

@@ -13,7 +13,7 @@ from lowvram_init.cli.status import status
 from lowvram_init.integrations.huggingface import pipelines, single
 from lowvram_init.integrations.omni import entry, in_process
 from lowvram_init.integrations.plugin import LOAD_FORMAT
-from lowvram_init.loading.loader import Loader
+from lowvram_init.loading.model_loader import Loader
 from lowvram_init.loading.planner import LoadPlan
 from lowvram_init.loading.runtime import RuntimeConfig
 from lowvram_init.loading.sizing import take_inventory

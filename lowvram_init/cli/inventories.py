@@ -16,7 +16,7 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.cli.commands.target import Target
 from lowvram_init.integrations import seams
 from lowvram_init.model.kinds import Grain, Kind, Role
-from lowvram_init.offload.savers.base import SAVERS
+from lowvram_init.offload.savers.memory_saver import SAVERS
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.inventory import Inventory, Variant
 from lowvram_init.planning.layouts import Mode

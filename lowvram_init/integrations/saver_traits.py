@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from lowvram_init.model.groups import blocks, inner_blocks
-from lowvram_init.model.model import Model
+from lowvram_init.model.kinds import Role
+from lowvram_init.model.model import Component, Model, Traits
 
 _TILES = (512, 384, 256, 128)  # sides in pixels; three quarters of each is whole latents in every VAE
 _FEED_FORWARD = re.compile(r"(FeedForward|MLP|Mlp|SwiGLU)$")
@@ -16,6 +17,22 @@ _MOST_LINEARS = 3  # a layer with more has experts, whose routing may look acros
 # Their blocks take each image's values in the first dimension, and nothing else there.
 _ROWWISE = re.compile(r"(Flux2?|SD3|Wan|ZImage|QwenImage)Transformer[23]DModel|UNet2DConditionModel")
 _HOOK_REGISTRIES = {"_diffusers_hook", "_hook_registry", "_hf_hook"}  # caches keep state from call to call in these
+
+
+def added_component(name: str, module: nn.Module) -> Component:
+    """One that was put into a pipeline after the load. Its weights never move, and a VAE gets the savers."""
+    if hasattr(module, "decode"):
+        traits = Traits(
+            tiling=tiling(module),
+            slicing="use_slicing" if hasattr(module, "use_slicing") else None,
+            repeatable=[method for method in ("encode", "decode") if hasattr(module, method)],
+            reset="clear_cache" if hasattr(module, "clear_cache") else None,
+        )
+        return Component(name, Role.VAE, module, (), traits)
+    if "encoder" in name:
+        return Component(name, Role.ENCODER, module, ())
+    is_denoiser = name.startswith(("transformer", "unet", "controlnet"))
+    return Component(name, Role.DIT if is_denoiser else Role.OTHER, module, (), Traits(runs_beside="control" in name))
 
 
 def feed_forwards(model: Model, dit: nn.Module) -> tuple[nn.Module, ...]:

@@ -14,7 +14,7 @@ from lowvram_init.offload.segments import PinnedTensor
 from lowvram_init.quant.formats import Format
 from lowvram_init.system import allocator, huge_pages
 from lowvram_init.system.sizes import MIB
-from lowvram_init.system.streams import Mark, Queues
+from lowvram_init.system.streams import Mark, Streams
 
 FINDINGS = 3  # for each job: the magnitudes of its least and its greatest value, and its relative error
 _LARGEST_PINNED_STAGE = 64 * MIB  # a larger chunk is a whole computed tensor, and rare
@@ -29,7 +29,7 @@ class _Buffer:
 class CardWorker:
     """Queues chunks on its streams. It waits only to use a host buffer again, for the copy out of that buffer."""
 
-    def __init__(self, device: torch.device, up: Queues, down: Queues, host: HostWorker) -> None:
+    def __init__(self, device: torch.device, up: Streams, down: Streams, host: HostWorker) -> None:
         self._device, self.up, self._down, self._host = device, up, down, host
         self._compute = torch.accelerator.current_stream(device)
         self.release()

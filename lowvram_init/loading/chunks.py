@@ -26,7 +26,7 @@ from lowvram_init.quant.formats import Format
 from lowvram_init.quant.formats.base import DirectEncoder
 from lowvram_init.system import device as devices
 from lowvram_init.system.sizes import MIB
-from lowvram_init.system.streams import Queues
+from lowvram_init.system.streams import Streams
 
 CARD_SCRATCH = 112 * MIB  # for all workers together
 _CPU_CHUNK = 1 << 20  # elements: few enough to stay in the cache between reading and converting
@@ -43,14 +43,14 @@ class ChunkLoader:
         device: torch.device = devices.CPU,
         card_scratch: int = CARD_SCRATCH,
         progress: Callable[[int], object] = lambda count: None,
-        queues: Callable[[torch.device], Queues] = Queues,
+        streams: Callable[[torch.device], Streams] = Streams,
     ) -> None:
         """Rows are quantized on `device`, wherever they are bound for."""
         self._device, self._progress = device, progress
         on_card = device != devices.CPU
         count = max(2, min(len(os.sched_getaffinity(0)), 4 if on_card else _MOST_WORKERS))
         self._hosts = [HostWorker() for _ in range(count)]
-        self._cards = [CardWorker(device, queues(device), queues(device), host) for host in self._hosts if on_card]
+        self._cards = [CardWorker(device, streams(device), streams(device), host) for host in self._hosts if on_card]
         self._scratch = min(card_scratch, CARD_SCRATCH) // count if on_card else _CPU_CHUNK * Format.scratch_per_weight
         self._errors: list[tuple[str, float]] = []
         self._findings: list[Tensor] = []  # on the card, by job and then by worker

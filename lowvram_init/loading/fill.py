@@ -99,7 +99,7 @@ def _new_target(placement: WeightPlacement, index: int, holder: Holder) -> Targe
 
 
 def _stand_in(pinned: PinnedTensor) -> Tensor:
-    """Its shape and dtype, until its group's `OffloadState` takes over the segments."""
+    """Its shape and dtype, until its group's `OffloadGroup` takes over the segments."""
     return torch.zeros((), dtype=pinned.dtype, device=CPU).expand(pinned.shape)
 
 

@@ -9,7 +9,7 @@ import torch
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, Weight
-from lowvram_init.offload.check import check_streaming
+from lowvram_init.offload.streaming_check import check_streaming
 from lowvram_init.quant import choice as choosing
 from lowvram_init.quant.formats import INT8, Format
 from lowvram_init.quant.formats.base import LEAST_SCRATCH

@@ -10,7 +10,7 @@ from lowvram_init.loading.layout import holders
 from lowvram_init.loading.planner import LoadPlan
 from lowvram_init.model.groups import WeightGroup
 from lowvram_init.model.model import Weight
-from lowvram_init.offload.placement import Pinning
+from lowvram_init.offload.pinning import Pinning
 from lowvram_init.offload.segments import PinnedTensor, Segment, flat_layout
 from lowvram_init.planning.plan import Place
 from lowvram_init.system.device import CPU

@@ -19,8 +19,8 @@ from lowvram_init.model.groups import WeightGroup
 from lowvram_init.model.kinds import Grain, Role
 from lowvram_init.model.lazy_head import defer_heads
 from lowvram_init.model.model import Model
-from lowvram_init.offload import tenants
-from lowvram_init.offload.savers.base import MemorySaver
+from lowvram_init.offload import loaded_models
+from lowvram_init.offload.savers.memory_saver import MemorySaver
 from lowvram_init.planning import selection
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.auto import choose_formats
@@ -72,8 +72,8 @@ def plan_load(model: Model, options: Options, runtime: RuntimeConfig) -> LoadPla
     model = selection.assign_formats(skeleton, options)
     selection.refuse_slips(model, options)
     _refuse_conflicts(model, options)
-    tenants.forget_the_deleted(runtime.device)
-    evictable = tenants.can_free(tenants.others(runtime.device))
+    loaded_models.forget_the_deleted(runtime.device)
+    evictable = loaded_models.offloadable_bytes(loaded_models.others(runtime.device))
     budget = find_budget(options, runtime.device, ranks=runtime.ranks, plan_only=runtime.plan_only, evictable=evictable)
     if options.quantization.automatic:
         inventory = take_inventory(skeleton, options, runtime)

@@ -13,7 +13,7 @@ from lowvram_init.model.groups import WeightGroup, split
 from lowvram_init.model.kinds import Grain, Role
 from lowvram_init.model.model import Component, Model, Weight
 from lowvram_init.offload.savers import find_savers
-from lowvram_init.offload.savers.base import MemorySaver
+from lowvram_init.offload.savers.memory_saver import MemorySaver
 from lowvram_init.planning import selection
 from lowvram_init.planning.estimator import find_work, make_estimator, widened_layer
 from lowvram_init.planning.inventory import Inventory, Variant

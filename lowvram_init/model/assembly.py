@@ -16,8 +16,8 @@ from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, collect_weights
 from lowvram_init.model.skeleton import Skeleton, needs_real_tensors
+from lowvram_init.system.out_of_memory import is_out_of_memory
 from lowvram_init.system.phases import phase
-from lowvram_init.system.shortage import is_shortage
 
 _MOST_DEFERRED_BUILDS = 3
 
@@ -105,7 +105,7 @@ def _construct(context: BuildContext, build: Builder, is_deferred: bool) -> Buil
     try:
         return build(context)
     except Exception as error:  # the model's own constructor, on a config from the user's files
-        if isinstance(error, LowVramError) or is_shortage(error):
+        if isinstance(error, LowVramError) or is_out_of_memory(error):
             raise
         if is_deferred and needs_real_tensors(error):
             raise _CannotDeferError from None

@@ -1,1 +1,1 @@
-"""Bring weights to the card when they run, and move them off it when a request needs the room."""
+"""Onload weights when they run, and offload them when a request needs the memory."""

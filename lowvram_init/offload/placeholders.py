@@ -39,8 +39,8 @@ def _offloaded_class(cls: type) -> type[Tensor]:
     return type(cls.__name__, (Offloaded, cls), {"resident_class": cls})
 
 
-class StandIns:
-    """One element of each dtype for a whole load: one for each tensor would keep the pages that eviction frees."""
+class Placeholders:
+    """One element of each dtype for a whole load: one for each tensor would keep the pages that offloading frees."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -57,15 +57,15 @@ class StandIns:
         return self._elements[dtype].expand(tensor.shape)
 
 
-def take_away(tensor: Any, stand_in: Tensor, fetch: Callable[[str], bool]) -> None:
+def set_placeholder(tensor: Any, placeholder: Tensor, fetch: Callable[[str], bool]) -> None:
     if issubclass(type(tensor), nn.Parameter) and not issubclass(type(tensor), Offloaded):
         vars(tensor)["fetch"] = fetch
         tensor.__class__ = _offloaded_class(tensor.__class__)
     with torch._C.DisableTorchFunctionSubclass():
-        tensor.data = stand_in
+        tensor.data = placeholder
 
 
-def put_back(tensor: Any, values: Tensor) -> None:
+def set_values(tensor: Any, values: Tensor) -> None:
     with torch._C.DisableTorchFunctionSubclass():
         tensor.data = values
     if issubclass(type(tensor), Offloaded):

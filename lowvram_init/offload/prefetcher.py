@@ -13,7 +13,7 @@ from lowvram_init.offload import staging
 from lowvram_init.offload.readers import Readers, Upload
 from lowvram_init.offload.segments import Segment, Transfer
 from lowvram_init.system import device as devices
-from lowvram_init.system.streams import Mark, Queues
+from lowvram_init.system.streams import Mark, Streams
 
 
 @dataclass(eq=False)
@@ -31,10 +31,10 @@ class Prefetcher:
     `acquire` waits until the group's copies are queued, and makes the compute stream wait for them to end.
     """
 
-    def __init__(self, device: torch.device, queues: Queues | None = None) -> None:
+    def __init__(self, device: torch.device, streams: Streams | None = None) -> None:
         self._device = device
-        self.queues = queues or Queues(device)
-        self.readers = Readers(device, self.queues)
+        self.streams = streams or Streams(device)
+        self.readers = Readers(device, self.streams)
         self._slots: list[_Slot] = []  # The one used last comes first.
         self.moved: dict[str, int] = {}  # bytes, by group
         _living.add(self)
@@ -49,11 +49,11 @@ class Prefetcher:
         self.readers.cancel_all()
         if self.nbytes == size:
             return
-        self.queues.host_waits(self.queues.mark_copies())  # A prefetch may still be writing to the old ones.
+        self.streams.host_waits(self.streams.mark_copies())  # A prefetch may still be writing to the old ones.
         self._slots = []
         buffers = [torch.empty(size // 2, dtype=torch.uint8, device=self._device) for _ in range(2 if size else 0)]
         # New memory may have been another tensor's, whose kernels are still queued.
-        self._slots = [_Slot(buffer, self.queues.mark_compute()) for buffer in buffers]
+        self._slots = [_Slot(buffer, self.streams.mark_compute()) for buffer in buffers]
 
     def close(self) -> None:
         """Give up the card buffers, the ring and the threads, until they are next needed."""
@@ -81,14 +81,14 @@ class Prefetcher:
         slot = self._slots[0]
         if slot.upload is not None:
             with self._forgetting_on_error():
-                self.queues.compute_waits(self.readers.finish(slot.upload))
+                self.streams.compute_waits(self.readers.finish(slot.upload))
         return slot.buffer
 
     def release(self) -> None:
         if self._slots:
-            self._slots[0].free = self.queues.mark_compute()
+            self._slots[0].free = self.streams.mark_compute()
 
-    def bring(self, group: Transfer, following: Sequence[Transfer] = ()) -> Tensor:
+    def onload(self, group: Transfer, following: Sequence[Transfer] = ()) -> Tensor:
         """A buffer of its own that holds `group`, for the kernels that are queued from now on."""
         buffer = torch.empty(group.nbytes, dtype=torch.uint8, device=self._device)
         self.fill(group, _places(group, buffer), following)
@@ -98,31 +98,31 @@ class Prefetcher:
     def fill(self, group: Transfer, targets: Sequence[Tensor], following: Sequence[Transfer] = ()) -> None:
         """Copy each segment into new card memory, for the kernels that are queued from now on."""
         with self._forgetting_on_error():
-            upload = self._start(group, targets, after=self.queues.mark_compute())
+            upload = self._start(group, targets, after=self.streams.mark_compute())
             self.readers.read_ahead(following)
-            self.queues.compute_waits(self.readers.finish(upload))
+            self.streams.compute_waits(self.readers.finish(upload))
 
     def copy_down(self, data: Tensor, segments: Sequence[Segment]) -> None:
         """Into pinned segments. The kernels wait for it: holding `data` through the next block would raise the peak."""
-        self.queues.copies_wait(self.queues.mark_compute())
+        self.streams.copies_wait(self.streams.mark_compute())
         for offset, target, _ in segments:
             assert isinstance(target, Tensor)
-            self.queues.copy(target, data[offset : offset + len(target)])
-        self.queues.compute_waits(self.queues.mark_copies())
+            self.streams.copy(target, data[offset : offset + len(target)])
+        self.streams.compute_waits(self.streams.mark_copies())
 
     def staged_down(self, data: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Its bytes on the host, a part at a time, each with its offset. A part is good until the next is asked for."""
-        self.queues.copies_wait(self.queues.mark_compute())
+        self.streams.copies_wait(self.streams.mark_compute())
         stage = staging.stage_buffer(len(data))
         for start in range(0, len(data), len(stage)):
             part = data[start : start + len(stage)]
-            self.queues.copy(stage[: len(part)], part)
-            self.queues.host_waits(self.queues.mark_copies())
+            self.streams.copy(stage[: len(part)], part)
+            self.streams.host_waits(self.streams.mark_copies())
             yield start, stage[: len(part)]
 
     def _start(self, group: Transfer, targets: Sequence[Tensor], after: Mark) -> Upload:
         with devices.profiled(f"transfer.{group.name}"):
-            self.queues.copies_wait(after)
+            self.streams.copies_wait(after)
             return self.readers.start(group, targets)
 
     @contextlib.contextmanager
@@ -132,7 +132,7 @@ class Prefetcher:
             yield
         except BaseException:
             self.resize(self.nbytes)
-            self.queues.compute_waits(self.queues.mark_copies())  # The targets may be about to be freed.
+            self.streams.compute_waits(self.streams.mark_copies())  # The targets may be about to be freed.
             raise
 
     def _count(self, group: Transfer) -> None:
@@ -145,7 +145,7 @@ class Prefetcher:
     def _replace_readers(self) -> None:
         self._forget()
         self.readers.abandon()
-        self.readers = Readers(self._device, self.queues)
+        self.readers = Readers(self._device, self.streams)
 
 
 def _places(group: Transfer, buffer: Tensor) -> list[Tensor]:

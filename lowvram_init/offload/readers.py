@@ -14,7 +14,7 @@ from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.offload import staging
 from lowvram_init.offload.segments import Transfer
 from lowvram_init.system.device import CPU
-from lowvram_init.system.streams import Mark, Queues
+from lowvram_init.system.streams import Mark, Streams
 
 THREADS = 8  # They mostly wait for the disk, so their number does not follow the cores.
 STAGES = 12  # The ring takes this many times `STAGE_BYTES` of the host.
@@ -57,8 +57,8 @@ class Readers:
     end at `close` or when this object is collected. The methods are for one caller at a time.
     """
 
-    def __init__(self, device: torch.device, queues: Queues) -> None:
-        self._device, self._queues = device, queues
+    def __init__(self, device: torch.device, streams: Streams) -> None:
+        self._device, self._streams = device, streams
         self._pool: ThreadPoolExecutor | None = None
         self._tasks: list[Future[None]] = []
         self._lock = threading.Lock()  # guards the next three, and each upload's chunks
@@ -66,7 +66,7 @@ class Readers:
         self._free = deque(_Stage() for _ in range(STAGES))
         self._filled: list[tuple[Upload, _Stage]] = []
         self._waiting = threading.Lock()  # CUDA spins while it waits, so only one thread does that at a time.
-        self._finalizer = weakref.finalize(self, _wait_for_copies, queues, self._uploads)
+        self._finalizer = weakref.finalize(self, _wait_for_copies, streams, self._uploads)
         self._finalizer.atexit = False
 
     def read_ahead(self, transfers: Iterable[Transfer]) -> None:
@@ -92,8 +92,8 @@ class Readers:
         upload = self._claim(transfer)
         for (_, data, pinned), target in zip(upload.segments, targets, strict=True):
             if pinned and isinstance(data, Tensor):
-                self._queues.copy(target, data)
-        upload.ready = self._queues.mark_copies()
+                self._streams.copy(target, data)
+        upload.ready = self._streams.mark_copies()
         upload.targets = targets
         if upload.chunks:
             self._wake()
@@ -136,7 +136,7 @@ class Readers:
             return
         pool, self._pool, self._tasks = self._pool, None, []
         pool.shutdown(cancel_futures=True)
-        self._queues.host_waits(self._queues.mark_copies())
+        self._streams.host_waits(self._streams.mark_copies())
         self._free, self._filled = deque(_Stage() for _ in range(STAGES)), []
 
     def abandon(self) -> None:
@@ -211,7 +211,7 @@ class Readers:
     def _read(self, stage: _Stage) -> None:
         if stage.free is not None:
             with self._waiting:
-                self._queues.host_waits(stage.free)
+                self._streams.host_waits(stage.free)
         needed = stage.pieces[-1].window.stop
         if stage.buffer is None or len(stage.buffer) < needed:
             stage.buffer = staging.stage_buffer(needed)
@@ -223,8 +223,8 @@ class Readers:
                 return
             for piece, part in zip(stage.pieces, stage.parts or (), strict=True):
                 for target, source in piece.copies(part, upload.targets):
-                    self._queues.copy(target, source)
-            stage.free = upload.ready = self._queues.mark_copies()
+                    self._streams.copy(target, source)
+            stage.free = upload.ready = self._streams.mark_copies()
             upload.unsent -= 1
             if not upload.unsent:
                 upload.done.set()
@@ -240,7 +240,7 @@ def _use_device(device: torch.device) -> None:
         torch.accelerator.set_device_index(device)
 
 
-def _wait_for_copies(queues: Queues, uploads: Sequence[Upload]) -> None:
+def _wait_for_copies(streams: Streams, uploads: Sequence[Upload]) -> None:
     """A model can be collected in mid-prefetch, and the next tensor would get memory that is still being written."""
     if uploads:
-        queues.host_waits(queues.mark_copies())
+        streams.host_waits(streams.mark_copies())

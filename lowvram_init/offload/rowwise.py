@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from lowvram_init.offload.hooks import outside_graphs
+from lowvram_init.offload.call_wrappers import outside_graphs
 from lowvram_init.system.patching import shadowed
 
 

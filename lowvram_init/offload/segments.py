@@ -92,8 +92,8 @@ def flat_layout(sizes: Iterable[int]) -> tuple[list[int], int]:
 
 def pinned_segments(nbytes: int) -> list[Segment] | None:
     """None where the system refuses. Its allocator rounds up to powers of two, so ask for nothing else."""
-    grain = 1 << max(nbytes.bit_length() - 8, 0)  # wastes under 1%
-    size = -(-nbytes // grain) * grain
+    unit = 1 << max(nbytes.bit_length() - 8, 0)  # wastes under 1%
+    size = -(-nbytes // unit) * unit
     segments, offset = [], 0
     for bit in reversed(range(size.bit_length())):
         if size >> bit & 1:

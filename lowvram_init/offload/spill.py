@@ -1,4 +1,4 @@
-"""Tensors that wait off the card within one request: on the host while it has room, and then in temporary files."""
+"""Tensors that wait off the card within one request: on the host while they fit there, and then in temporary files."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class _Row:
 
 @dataclass(frozen=True, eq=False)
 class Spilled:
-    """Stands where a tensor stood. Batches can be split and joined, with no copy. Any other use raises."""
+    """The placeholder of a spilled tensor. Batches can be split and joined, with no copy. Any other use raises."""
 
     store: SpillStore
     rows: Sequence[_Row]
@@ -114,15 +114,15 @@ class Bundle:
 class SpillStore:
     """Finds each tensor a place, and counts the host memory that they take."""
 
-    def __init__(self, prefetcher: Prefetcher, room: Callable[[], tuple[int, int]], folder: Path) -> None:
-        """`room` gives the host memory that it may take in all, and how much of that it may pin."""
-        self.prefetcher, self._room, self._folder = prefetcher, room, folder
+    def __init__(self, prefetcher: Prefetcher, budget: Callable[[], tuple[int, int]], folder: Path) -> None:
+        """`budget` gives the host memory that it may take in all, and how much of that it may pin."""
+        self.prefetcher, self._host_budget, self._folder = prefetcher, budget, folder
         self.held: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # each row's bytes on the host
 
     def spill(self, tensor: Tensor) -> Spilled:
         """Kernels that are queued from now on may reuse its memory."""
         data = tensor.contiguous().view(-1).view(torch.uint8).view(len(tensor), tensor[0].nbytes)
-        most, most_pinned = self._room()
+        most, most_pinned = self._host_budget()
         wanted = sum(self.held.values()) + data.nbytes
         if wanted > most or host_memory.available() - data.nbytes < _LEAST_AVAILABLE:
             rows = self._to_file(data)

@@ -1,7 +1,9 @@
 """One group's tensors, and their copy off the card."""
 
+import contextlib
+import enum
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,14 +19,41 @@ _DIGEST_WIDTH = 256
 
 
 class HeldTensor(NamedTuple):
-    """A loaded tensor, and the range of a file that can stand in for a host copy of it."""
+    """A loaded tensor, and the range of a file that can serve as its copy off the card."""
 
     tensor: Tensor
     stored: StoredTensor | None = None
 
 
-class OffloadState:
-    """Whether a group is on the card, and where its bytes are if not. What is written to it on the card lasts."""
+class State(enum.Enum):
+    """Where a group's weights are."""
+
+    RESIDENT = enum.auto()  # They are on the card, and have no copy on the host.
+    OFFLOADED = enum.auto()  # They are on the host or in a file, and the parameters are placeholders.
+    STREAMED = enum.auto()  # They are in a prefetch buffer for one call. A table stays on the host for its call.
+    ONLOADED = enum.auto()  # They are on the card for one phase, and the copy is kept.
+    FETCHED = enum.auto()  # They are on the card because code used them outside their call, and the copy is kept.
+
+
+# Each method that moves a group, with the states that it may start from and the one that it ends in.
+MOVES = {
+    "make_resident": ({State.OFFLOADED}, State.RESIDENT),
+    "stream": ({State.OFFLOADED}, State.STREAMED),
+    "onload": ({State.OFFLOADED}, State.ONLOADED),
+    "fetch": ({State.OFFLOADED}, State.FETCHED),
+    "offload": ({State.RESIDENT, State.STREAMED, State.ONLOADED, State.FETCHED}, State.OFFLOADED),
+}
+Fill = Callable[[list[Tensor]], None]  # It copies each segment into its bytes on the card.
+
+
+class OffloadGroup:
+    """Tensors that move between the card and the host as one.
+
+    The modules keep their parameter objects, and a move only changes what those point to. `state` says where that is,
+    and changes only through `MOVES`. The copy off the card is one flat layout, cut into `segments`. A group that was on
+    the card for longer than one call is compared with its digest as it leaves, so a write lasts, and an unchanged group
+    leaves with no copy.
+    """
 
     def __init__(
         self,
@@ -33,7 +62,7 @@ class OffloadState:
         held: Sequence[HeldTensor],
         device: torch.device,
         kind: Kind = Kind.BLOCK,
-        stand_ins: placeholders.StandIns | None = None,
+        shared: placeholders.Placeholders | None = None,
         pinned: Sequence[Segment] = (),
     ) -> None:
         """Tensors that are on the host start offloaded. With `pinned` segments, their values are in those alone.
@@ -44,24 +73,27 @@ class OffloadState:
         self.tensors = [tensor for tensor, _ in held]
         self.stored = [stored for _, stored in held]
         self.segments: list[Segment] = []
-        self.pinned = self.offloaded = self.direct = False
-        self.on_use: Callable[[OffloadState, str], bool] = never_fetched
+        self.state = State.RESIDENT
+        self.pinned = self.direct = False
+        self.on_use: Callable[[OffloadGroup, str], bool] = never_fetched
         self._digests: list[object] = []  # of the tensors on the card, where a copy off it may still be good
-        self._buffer: tuple[Tensor, object] | None = None  # that it was restored into, and its state then
-        self._stand_ins = stand_ins or placeholders.StandIns(device)
+        self._buffer: tuple[Tensor, object] | None = None  # that it was onloaded into, and its state then
+        self._shared = shared or placeholders.Placeholders(device)
         self._measure()
         for stored in filter(None, self.stored):
             stored.file.hold()
         if pinned:
             assert sum(segment.data.nbytes for segment in pinned) == self.nbytes
-            self.segments, self.pinned, self.offloaded = list(pinned), True, True
-            self.unbind()
+            self.segments, self.pinned = list(pinned), True
         elif self.tensors[0].is_cpu:
             self._keep([stored or _flat(tensor.data) for tensor, stored in held])
+        if self.segments:
+            self.state = State.OFFLOADED
+            self._set_placeholders()
 
     def _measure(self) -> None:
         self._likes = [torch.empty_like(tensor.data, device="meta") for tensor in self.tensors]
-        self._placeholders = [self._stand_ins.like(tensor) for tensor in self.tensors]
+        self._placeholders = [self._shared.like(tensor) for tensor in self.tensors]
         self._offsets, self.nbytes = flat_layout(like.nbytes for like in self._likes)
         # The anonymous memory that being offloaded takes.
         self.host_cost = sum(like.nbytes for like, stored in zip(self._likes, self.stored, strict=True) if not stored)
@@ -73,50 +105,91 @@ class OffloadState:
 
     def _keep(self, copies: Sequence[Tensor | StoredTensor]) -> None:
         self.segments = [Segment(offset, copy) for offset, copy in zip(self._offsets, copies, strict=True)]
-        self.pinned, self.offloaded = False, True
-        self.unbind()
+        self.pinned = False
+
+    @property
+    def offloaded(self) -> bool:
+        """Whether it has no card memory of its own."""
+        return self.state in (State.OFFLOADED, State.STREAMED)
+
+    @contextlib.contextmanager
+    def _move(self, name: str) -> Iterator[None]:
+        """A move onto the card that fails or is interrupted leaves the group offloaded."""
+        sources, target = MOVES[name]
+        if self.state not in sources:
+            raise RuntimeError(f"{self.name} is {self.state.name.lower()}, so it cannot {name}.")
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                yield
+                self.state = target
+            except BaseException:
+                if self.state is State.OFFLOADED:
+                    self._buffer = None
+                    self._set_placeholders()
+                raise
+
+    def make_resident(self, fill: Fill | None = None) -> None:
+        with self._move("make_resident"):
+            self._copy_to_card(fill, needs_digests=any(self.stored))
+        self.segments, self.pinned = [], False
+
+    def fetch(self, fill: Fill | None = None) -> None:
+        with self._move("fetch"):
+            self._copy_to_card(fill, needs_digests=True)
+
+    def onload(self, buffer: Tensor) -> None:
+        """The card's `buffer` holds the flat layout, and is the group's own."""
+        with self._move("onload"):
+            self._point_into(buffer)
+            self._digests, self._buffer = [], (buffer, self._state_in(buffer))
+
+    def stream(self, buffer: Tensor | None) -> None:
+        """The card's `buffer` holds the flat layout for one call. With none, the tensors are used on the host."""
+        with self._move("stream"):
+            if buffer is not None:
+                self._point_into(buffer)
+                return
+            for index, tensor in enumerate(self.tensors):
+                placeholders.set_values(tensor, self.host_tensor(index, mapped=True))
 
     def offload(self) -> None:
-        now = _digests(self.tensors) if self._digests else []
-        unchanged = bool(self.segments) and now == self._digests
-        if self._buffer is not None:
-            (buffer, before), self._buffer = self._buffer, None
-            unchanged = self._state_in(buffer) == before
-            self.stored = self.stored if unchanged else [None] * len(self.stored)
-        if unchanged:
-            self.offloaded = True
-            self.unbind()
-            return
-        for index, (before, after) in enumerate(zip(self._digests, now, strict=True)):
-            self.stored[index] = self.stored[index] if before == after else None
-        was_pinned = self.pinned
-        self._measure()  # a cast or a resize changes the layout
-        triples = zip(self.tensors, self._likes, self.stored, strict=True)
-        self._keep([stored or _on_host(tensor, like) for tensor, like, stored in triples])
-        if was_pinned:
-            self.pin()
+        with self._move("offload"):
+            if self.state is not State.STREAMED:
+                self._update_host_copy()
+                # A graph that saved these parameters must raise in its backward pass, and not read placeholders.
+                torch.autograd.graph.increment_version(self.tensors)
+            self.state, self._buffer = State.OFFLOADED, None
+            self._set_placeholders()
 
-    def restore(self, keep_copy: bool = False, fill: Callable[[list[Tensor]], None] | None = None) -> None:
-        """With `keep_copy`, offloading it again costs nothing unless it has changed.
-
-        `fill` copies each segment into its bytes on the card, so that this thread need not read them.
-        """
+    def _copy_to_card(self, fill: Fill | None, needs_digests: bool) -> None:
         if fill is None or self.pinned:
             copies = [self.host_tensor(index).to(self.device) for index in range(len(self.tensors))]
         else:
             copies = [torch.empty_like(like, device=self.device) for like in self._likes]
             fill([_flat(copy) for copy in copies])
-        self._digests = _digests(copies) if keep_copy or any(self.stored) else []
+        self._digests = _digests(copies) if needs_digests else []
         for tensor, copy in zip(self.tensors, copies, strict=True):
-            placeholders.put_back(tensor, copy)
-        self.offloaded = False
-        if not keep_copy:
-            self.segments, self.pinned = [], False
+            placeholders.set_values(tensor, copy)
 
-    def restore_in(self, buffer: Tensor) -> None:
-        """The card's `buffer` holds the flat layout. The copy off the card is kept."""
-        self.bind(buffer)
-        self.offloaded, self._digests, self._buffer = False, [], (buffer, self._state_in(buffer))
+    def _update_host_copy(self) -> None:
+        if self._buffer is not None:
+            buffer, before = self._buffer
+            if self._state_in(buffer) == before:
+                return
+            self.stored = [None] * len(self.stored)
+        elif self._digests:
+            now = _digests(self.tensors)
+            if self.segments and now == self._digests:
+                return
+            for index, (before, after) in enumerate(zip(self._digests, now, strict=True)):
+                if before != after:
+                    self.stored[index] = None
+        was_pinned = self.pinned
+        self._measure()  # A cast or a resize changes the layout.
+        triples = zip(self.tensors, self._likes, self.stored, strict=True)
+        self._keep([stored or _on_host(tensor, like) for tensor, like, stored in triples])
+        if was_pinned:
+            self.pin()
 
     def _state_in(self, buffer: Tensor) -> object:
         return _digests([buffer]), [(tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in self.tensors]
@@ -153,24 +226,20 @@ class OffloadState:
         like = self._likes[index]
         return data.view(like.dtype).as_strided(like.shape, like.stride())
 
-    def bind(self, buffer: Tensor) -> None:
+    def _point_into(self, buffer: Tensor) -> None:
         """Point the tensors at their places in a card buffer that holds the flat layout."""
         for index, (offset, like) in enumerate(zip(self._offsets, self._likes, strict=True)):
-            placeholders.put_back(self.tensors[index], self._shaped(index, buffer[offset : offset + like.nbytes]))
+            placeholders.set_values(self.tensors[index], self._shaped(index, buffer[offset : offset + like.nbytes]))
 
-    def bind_on_host(self) -> None:
-        for index, tensor in enumerate(self.tensors):
-            placeholders.put_back(tensor, self.host_tensor(index, mapped=True))
+    def _set_placeholders(self) -> None:
+        for tensor, placeholder in zip(self.tensors, self._placeholders, strict=True):
+            placeholders.set_placeholder(tensor, placeholder, self._on_use)
 
-    def unbind(self) -> None:
-        for tensor, stand_in in zip(self.tensors, self._placeholders, strict=True):
-            placeholders.take_away(tensor, stand_in, self._fetch)
-
-    def _fetch(self, operator: str) -> bool:
+    def _on_use(self, operator: str) -> bool:
         return self.on_use(self, operator)
 
 
-def note_unchanged(groups: Iterable[OffloadState]) -> None:
+def note_unchanged(groups: Iterable[OffloadGroup]) -> None:
     """Groups on the card that still equal their files can leave with no copy. One wait for the card covers all."""
     mappable = [group for group in groups if not group.offloaded and any(group.stored)]
     digests = iter(_digests([tensor for group in mappable for tensor in group.tensors]) if mappable else ())
@@ -178,7 +247,7 @@ def note_unchanged(groups: Iterable[OffloadState]) -> None:
         group._digests = list(itertools.islice(digests, len(group.tensors)))
 
 
-def never_fetched(group: OffloadState, operator: str) -> bool:
+def never_fetched(group: OffloadGroup, operator: str) -> bool:
     return False
 
 

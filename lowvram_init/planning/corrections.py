@@ -22,9 +22,10 @@ class Corrections:
         if len(peaks) > _REMEMBERED:
             del peaks[next(iter(peaks))]
 
-    def knows(self, estimates: PhaseBytes) -> bool:
-        """Leaves out the encoder, which does not run for a prompt that was cached."""
-        return all(estimates[phase] in self._peaks[phase] for phase in (Phase.DENOISE, Phase.DECODE))
+    def note_bound(self, phase: Phase, estimate: int, bound: int) -> None:
+        """The peak was at most `bound`. That says something only where it is under the estimate."""
+        if bound < estimate and estimate not in self._peaks[phase]:
+            self.note(phase, estimate, bound)
 
     def applied(self, estimates: PhaseBytes, margin: float = 1) -> PhaseBytes:
         """The `margin` is for the phases that have a correction. The formula has its own."""
@@ -44,5 +45,5 @@ class Corrections:
         scaled, shifted = estimate * peaks[nearest] // nearest, estimate + peaks[nearest] - nearest
         if estimate < nearest or scaled >= estimate:
             return scaled
-        # What a small request saved may have been only its short prompt, and too little room costs a second attempt.
+        # What a small request saved may have been only its short prompt, and too little memory costs a second attempt.
         return shifted if phase is Phase.ENCODE else max(scaled, min(shifted, int(_LEAST_SCALE * estimate)))

@@ -9,7 +9,7 @@ from lowvram_init.quant.formats import INT8, Format
 from lowvram_init.quant.kernels import Kernel, LayerShape
 from lowvram_init.quant.rotation import rotate
 from lowvram_init.system import device as devices
-from lowvram_init.system.shortage import is_shortage
+from lowvram_init.system.out_of_memory import is_out_of_memory
 
 ROWS = (1, 33, 1031)  # libraries switch tile sizes with the row count, and odd counts leave a ragged tile
 TOLERANCE = 0.03  # of each output row; rounding alone stays under 0.01
@@ -76,7 +76,7 @@ def find_fault(kernel: Kernel, shape: LayerShape, device: torch.device) -> str |
             if not got.isfinite().all():
                 return f"it gave NaN or infinity for {where}"
         except Exception as error:  # libraries, drivers and compilers raise every type there is
-            if is_shortage(error):
+            if is_out_of_memory(error):
                 raise  # not the kernel's fault, and passing it over would make pixels depend on free memory
             if not devices.is_usable(device):
                 raise UnsupportedError(

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from lowvram_init.system.device import CPU
-from lowvram_init.system.shortage import is_shortage
+from lowvram_init.system.out_of_memory import is_out_of_memory
 from lowvram_init.system.sizes import MIB
 
 _SETTINGS_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -114,7 +114,7 @@ def use_expandable_segments(device: torch.device) -> None:
     try:
         torch.empty(20 * MIB, dtype=torch.uint8, device=device)
     except RuntimeError as error:
-        if not is_shortage(error):  # some virtual GPUs refuse them
+        if not is_out_of_memory(error):  # some virtual GPUs refuse them
             torch._C._accelerator_setAllocatorSettings(",".join([*others, "expandable_segments:False"]))
     release_cache(device)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 Mark = Any  # an event
 
 
-class Queues:
+class Streams:
     """A copy stream of its own, the calling thread's compute stream, and the host. Any thread may use it.
 
     All card memory is allocated on the compute stream, because the allocator keeps a separate cache for each stream.

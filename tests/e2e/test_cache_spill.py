@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 import server
 import torch
-from engines import engine, evict_everything, stream_everything
-from forcing import forced, spill_room, split_into, turn_room
+from engines import engine, offload_everything, stream_everything
+from forcing import forced, phase_budget, spill_budget, split_into
 from softcard.shortages import FORMS
 
 from lowvram_init.model.kinds import Grain, Kind
@@ -42,7 +42,7 @@ def spilling(running, home="pinned", **fields):
     store_of(running).prefetcher.moved.clear()
     with (
         forced(cache_spill=fields),
-        spill_room(store_of(running), *HOMES[home]),
+        spill_budget(store_of(running), *HOMES[home]),
         mock.patch.object(SpillStore, "spill", spill),
     ):
         yield homes
@@ -99,11 +99,11 @@ class TestOnSmall:
 
     @pytest.mark.parametrize(("room", "streamed"), [(GIB, [0]), (30 * MIB, range(1, 16)), (0, [16])])
     def test_trunks_and_blocks_that_are_restored_for_a_turn_are_exact(self, room, streamed, roomy, expected):
-        evict_everything(roomy.residency)
+        offload_everything(roomy.residency)
         moved = roomy.residency.prefetcher.moved
         moved.clear()
         roomy.runner.pipeline._prompt_embedding_cache.clear()
-        with turn_room(room):
+        with phase_budget(room):
             assert roomy.paint(**GUIDED).tobytes() == expected
         trips = {group.name: moved.get(group.name, 0) // group.nbytes for group in roomy.residency.groups}
         assert trips["vae.trunk"] == trips["transformer.trunk"] == trips["text_encoder.trunk"] == 1
@@ -117,9 +117,9 @@ def test_layers_as_groups_are_exact_alone_and_with_every_other_exact_saver(small
         assert "transformer.transformer_blocks.0.attn" in names
         stream_everything(running.residency)
         assert running.paint(**GUIDED).tobytes() == expected
-        evict_everything(running.residency)
+        offload_everything(running.residency)
         running.runner.pipeline._prompt_embedding_cache.clear()
-        with turn_room(30 * MIB), spilling(running, "all three", blocks=11) as homes:
+        with phase_budget(30 * MIB), spilling(running, "all three", blocks=11) as homes:
             assert running.paint(**GUIDED).tobytes() == expected
         assert len(homes) == 3
 
@@ -249,7 +249,7 @@ from unittest import mock
 import torch
 from PIL import Image
 from engines import stream_everything
-from forcing import forced, spill_room
+from forcing import forced, spill_budget
 from lowvram_init import BudgetError, load_pipeline
 
 def paint(**given):
@@ -263,13 +263,13 @@ expected, store, found = paint(), requests._workspace.spill, []
 for blocks, room in [(6, (2**30, 2**30)), (4, (60_000, 0))]:
     store.prefetcher.moved.clear()
     stream_everything(requests.residency)
-    with forced(cache_spill={"blocks": blocks}), spill_room(store, *room):
+    with forced(cache_spill={"blocks": blocks}), spill_budget(store, *room):
         found.append([paint() == expected, len(store.prefetcher.moved), len(store.held)])
 
 edit = {"image": [Image.effect_mandelbrot((64, 64), (-2, -1.5, 1, 1.5), 50).convert("RGB")], "output_resolution": 256}
 edited = paint(**edit)
 store.prefetcher.moved.clear()
-with forced(cache_spill={}), spill_room(store, 60_000, 0):
+with forced(cache_spill={}), spill_budget(store, 60_000, 0):
     found.append([paint(**edit) == edited != expected, len(store.prefetcher.moved), len(store.held)])
 
 def short_unless_spilled(dit, args, kwargs):
@@ -277,7 +277,7 @@ def short_unless_spilled(dit, args, kwargs):
         raise torch.OutOfMemoryError
 
 pipeline.transformer.register_forward_pre_hook(short_unless_spilled, with_kwargs=True)
-with spill_room(store, 0, 0), mock.patch.object(store, "_folder", Path(sys.argv[1], "model_index.json")):
+with spill_budget(store, 0, 0), mock.patch.object(store, "_folder", Path(sys.argv[1], "model_index.json")):
     try:
         paint()
     except BudgetError as error:

@@ -11,10 +11,10 @@ import torch
 from engines import engine
 from torch.utils._pytree import tree_map_only
 
-from lowvram_init.offload.prefetcher import Prefetcher, Queues
+from lowvram_init.offload.prefetcher import Prefetcher, Streams
 from lowvram_init.offload.residency import Residency
 from lowvram_init.offload.savers.chunking import Chunking
-from lowvram_init.offload.state import HeldTensor, OffloadState
+from lowvram_init.offload.state import HeldTensor, OffloadGroup
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -80,7 +80,7 @@ def answer_of(program, **env):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-class Immediate(Queues):
+class Immediate(Streams):
     """The CPU has no streams, so each copy is done when it returns."""
 
     def __init__(self):
@@ -124,11 +124,11 @@ def test_the_real_block_is_bit_equal_under_inductor_wherever_its_weights_are(tin
         eager = outputs().float()
         counter, prefetcher = CompileCounterWithBackend("inductor"), Prefetcher(CPU, Immediate())
         groups = [
-            OffloadState(str(i), [block], [*map(HeldTensor, block.parameters())], CPU) for i, block in enumerate(calls)
+            OffloadGroup(str(i), [block], [*map(HeldTensor, block.parameters())], CPU) for i, block in enumerate(calls)
         ]
         # As after a load that streams every other block. A group of host tensors starts away.
         for group in groups[::2]:
-            group.restore()
+            group.make_resident()
         residency = Residency([groups], groups, prefetcher, host_spare=2**30, looping=[True])
         torch.compiler.reset()
         regionally_compile(running.runner.pipeline.transformer, backend=counter, dynamic=True, fullgraph=True)
@@ -138,15 +138,15 @@ def test_the_real_block_is_bit_equal_under_inductor_wherever_its_weights_are(tin
 
         streamed = outputs()
         assert set(prefetcher.moved) == {"1", "3", "5"}
-        assert residency.evict(2**30)
+        assert residency.offload(2**30)
         evicted = outputs()
         assert len(prefetcher.moved) == 6
-        residency.restore()
+        residency.onload()
         restored = outputs()
         for group in groups[1::2]:
-            group.restore()
-        residency._rewire()
-        assert not any(block._forward_pre_hooks for block in calls)
+            group.make_resident()
+        residency._update_hooks()
+        assert not any(block._compiled_call_impl for block in calls)
         resident = outputs()
     torch.compiler.reset()
 

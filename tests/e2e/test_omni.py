@@ -69,7 +69,9 @@ def test_quantized_images_are_close(quantization, decibels, small, stock_image):
 def test_every_placement_gives_the_same_bytes(small, clean_card, monkeypatch, caplog):
     config = {"quantization": "int8", "vae_use_tiling": True}
     with engine(small, **config) as roomy:
-        assert not any(module._forward_pre_hooks for module in roomy.runner.pipeline.modules())
+        assert not any(
+            module._forward_pre_hooks or module._compiled_call_impl for module in roomy.runner.pipeline.modules()
+        )
         expected, larger = roomy.paint().tobytes(), roomy.paint(512, steps=2).tobytes()
         stream_everything(roomy.residency)
         assert roomy.paint().tobytes() == expected
@@ -140,7 +142,7 @@ def test_whole_model_compilation_is_refused_where_blocks_move(small, tiny, clean
     )
     assert not reads
     with engine(tiny, **config) as running:
-        assert running.residency.can_free() == 0
+        assert running.residency.offloadable_bytes() == 0
 
 
 def test_planted_kernels_never_reach_an_image(flux, monkeypatch, caplog):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lowvram_init import load_pipeline
-from lowvram_init.integrations.requests import read_request
+from lowvram_init.integrations.request_sizes import read_request
 from lowvram_init.planning.request import Request
 
 pytestmark = pytest.mark.long
@@ -13,7 +13,7 @@ BATCHED, UNBATCHED = Request(64, 64, guided=True), Request(64, 64)
 
 
 def estimator(pipeline):
-    return pipeline._lowvram.requests._policy._estimator
+    return pipeline._lowvram.requests.estimator
 
 
 @pytest.mark.parametrize("size", [None, "64x64"])

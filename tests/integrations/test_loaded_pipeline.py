@@ -191,7 +191,7 @@ def test_pipelines_that_are_made_of_its_components_share_the_placement(format, f
         diffusers.FluxImg2ImgPipeline(**pipeline.components),
     ):
         assert relative_error(latents(streaming(other), image=PICTURE, strength=1.0), expected) <= MOST_ERROR[format]
-        assert residency(pipeline).evicted_bytes == 0, "its request must bring the blocks back"
+        assert residency(pipeline).displaced_bytes == 0, "its request must bring the blocks back"
     assert torch.equal(latents(streaming(pipeline)), before)
     assert type(reference) is diffusers.FluxImg2ImgPipeline
 
@@ -212,8 +212,8 @@ def test_four_threads_with_forty_mixed_requests_get_what_one_thread_gets(flux, t
     assert pipeline._lowvram.plan.step_bytes > 0
     scheduler = copy.deepcopy(pipeline.scheduler)
     expected = [serve(pipeline, *kind) for kind in kinds]
-    evictions, evict = [], Residency.evict
-    monkeypatch.setattr(Residency, "evict", lambda *args: evictions.append(evict(*args)) or evictions[-1])
+    evictions, evict = [], Residency.offload
+    monkeypatch.setattr(Residency, "offload", lambda *args: evictions.append(evict(*args)) or evictions[-1])
     order = [(7 * number) % 10 for number in range(40)]
     with ThreadPoolExecutor(4) as threads:
         images = list(threads.map(lambda kind: serve(pipeline, *kinds[kind]), order))
@@ -350,10 +350,10 @@ def test_models_in_one_process_share_the_card_and_an_idle_one_gives_way(deep, lm
     assert first._lowvram.plan.step_bytes == 0
     second = load_pipeline(deep, size="64x64", reserve=0)
     assert torch.equal(latents(second), expected)
-    assert residency(first).evicted_bytes > 0
+    assert residency(first).displaced_bytes > 0
     assert torch.equal(logits(load(lm)), logits(stock_lm(lm).to("softcard")))
     assert torch.equal(latents(first), expected)
-    assert residency(first).evicted_bytes == 0
+    assert residency(first).displaced_bytes == 0
 
 
 def test_a_later_load_neither_breaks_nor_lifts_a_pipelines_budget(deep, clean_card):

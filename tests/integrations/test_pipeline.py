@@ -22,7 +22,11 @@ pytestmark = pytest.mark.long
 
 def hooked(pipeline):
     modules = [m for part in pipeline.components.values() if isinstance(part, torch.nn.Module) for m in part.modules()]
-    return [module for module in modules if module._forward_pre_hooks or "forward" in vars(module)]
+    return [
+        module
+        for module in modules
+        if module._forward_pre_hooks or module._compiled_call_impl or "forward" in vars(module)
+    ]
 
 
 def residency(pipeline):
@@ -102,9 +106,9 @@ def test_freed_host_memory_goes_back_to_the_system_after_a_request(deep):
 
 def test_blocks_stay_away_while_another_program_holds_their_memory(deep, deep_image, other_program):
     pipeline = load_pipeline(deep, quantization="int8", size="64x64", reserve=0)
-    residency(pipeline).evict(2**40)
+    residency(pipeline).offload(2**40)
     other_program(leaving_mib=0)
-    residency(pipeline).restore()
+    residency(pipeline).onload()
     assert hooked(pipeline)
     other_program(leaving_mib=64)
     assert paint(pipeline) == deep_image
@@ -180,7 +184,7 @@ def test_lm_head_costs_nothing_until_its_logits_are_read(families, card, reads):
 def test_phases_and_transfers_are_profiler_ranges(deep, clean_card):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         pipeline = tight(deep, clean_card)
-        residency(pipeline).prefetcher.bring(next(p for p in reversed(residency(pipeline).groups) if p.offloaded))
+        residency(pipeline).prefetcher.onload(next(p for p in reversed(residency(pipeline).groups) if p.offloaded))
     names = {event.name() for event in profile.profiler.kineto_results.events()}
     assert {f"lowvram.{name}" for name in ("build", "plan", "check", "load.transformer", "place")} <= names
     assert any(name.startswith("lowvram.transfer.transformer.") for name in names)

@@ -28,7 +28,7 @@ from lowvram_init.model.model import Box, WeightSlice
 from lowvram_init.offload.segments import PinnedTensor, flat_layout, pinned_segments
 from lowvram_init.quant.formats import INT8
 from lowvram_init.system import allocator
-from lowvram_init.system.streams import Queues
+from lowvram_init.system.streams import Streams
 
 pytestmark = pytest.mark.long
 ROWS, COLUMNS = 48, 96
@@ -103,7 +103,7 @@ class Operators(TorchDispatchMode):
         return result
 
 
-class Recording(Queues):
+class Recording(Streams):
     """It ignores the wait that is `dropped`: a function's name, and who waits there."""
 
     def __init__(self, ledger, queue, dropped):
@@ -178,10 +178,10 @@ def run(card, tmp_path, monkeypatch, dropped=None):
     save_file({"weight": VALUES}, tmp_path / "model.safetensors")
     stored, ledger = open_checkpoint(Location(Repository(tmp_path)))["weight"], Ledger()
     ledger.thread.host = ("host", 0)
-    queues = (Recording(ledger, (way, worker), dropped) for worker in range(8) for way in ("up", "down"))
+    streams = (Recording(ledger, (way, worker), dropped) for worker in range(8) for way in ("up", "down"))
     monkeypatch.setattr(CardWorker, "computing", lambda worker: worker.up.computing())
     record_reads(ledger, monkeypatch)
-    chunks = ChunkLoader(card, 8 * 9 * COLUMNS, queues=lambda device: next(queues))
+    chunks = ChunkLoader(card, 8 * 9 * COLUMNS, streams=lambda device: next(streams))
     with Operators(ledger):
         first, second = make_jobs(stored, card), make_jobs(stored, card)
     for component in (*([pair] for pair in first), second):

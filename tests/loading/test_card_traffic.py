@@ -14,7 +14,7 @@ from lowvram_init import load_pipeline
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Location, open_checkpoint
 from lowvram_init.errors import CheckpointError
-from lowvram_init.loading import loader, placements
+from lowvram_init.loading import model_loader, placements
 from lowvram_init.loading.chunks import ChunkLoader
 from lowvram_init.loading.fill import WeightPlacement, fill
 from lowvram_init.loading.jobs import SliceJob
@@ -142,7 +142,7 @@ def test_a_failed_load_unlocks_its_pinned_memory(deep, monkeypatch):
 
     torch.accelerator.empty_host_cache()
     before = torch.ops.softcard.locked_bytes()
-    monkeypatch.setattr(loader, "install_heads", fail)
+    monkeypatch.setattr(model_loader, "install_heads", fail)
     with pytest.raises(CheckpointError) as caught:
         tight(deep)
     assert caught.traceback

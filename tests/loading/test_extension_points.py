@@ -18,8 +18,8 @@ from lowvram_init.checkpoint import sources
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.model.model import Box, WeightSlice
-from lowvram_init.offload.savers import base as savers
-from lowvram_init.offload.savers.base import MemorySaver
+from lowvram_init.offload.savers import memory_saver as savers
+from lowvram_init.offload.savers.memory_saver import MemorySaver
 from lowvram_init.planning.request import Phase
 from lowvram_init.planning.savers import Effect
 from lowvram_init.quant.formats import FORMATS, Format, TensorSpec

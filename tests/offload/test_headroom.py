@@ -32,7 +32,7 @@ def test_the_reserve_stays_free_and_the_cache_is_given_back(expandable, deep, de
     set_settings(f"expandable_segments:{expandable}")
     others = other_program(leaving_mib=512 + 110)
     pipeline = load_pipeline(deep, quantization="int8", size="64x64")
-    for _ in range(2):  # the first request of a size borrows the peak counters
+    for _ in range(2):
         assert paint(pipeline) == deep_image
         paint(pipeline, 512)
     assert least_free_mib(others) >= 512
@@ -143,7 +143,7 @@ def failing(pipeline, errors):
 
 @pytest.mark.parametrize("wrapped", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_of_shortage_is_tried_again(form, wrapped, deep, deep_image):
+def test_each_form_of_out_of_memory_is_tried_again(form, wrapped, deep, deep_image):
     error = FORMS[form]()
     if wrapped:
         error, error.__cause__ = ValueError("the denoiser failed"), error
@@ -194,7 +194,7 @@ def test_a_host_too_tight_to_pin_says_so(deep, clean_card, caplog):
     needed = load_pipeline(deep, **options)._lowvram.plan.host_bytes
     gc.collect()
     load_pipeline(deep, ram=needed + 1000, **options)
-    assert "leaves no room to pin" in caplog.text
+    assert "is too small to pin" in caplog.text
 
 
 def test_the_picture_that_is_repainted_is_not_counted_as_a_reference(flux, clean_card):

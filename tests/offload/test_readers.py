@@ -24,7 +24,7 @@ from lowvram_init.cli.main import main
 from lowvram_init.offload import readers, staging
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.residency import Residency
-from lowvram_init.offload.state import HeldTensor, OffloadState
+from lowvram_init.offload.state import HeldTensor, OffloadGroup
 from lowvram_init.system import host_memory
 from lowvram_init.system.sizes import MIB
 
@@ -72,7 +72,7 @@ class Stack:
         self.expected = [layer(self.x).cpu() for layer in self.layers.to(card)]
         self.stored = open_checkpoint(Location(Repository(folder)))
         self.stored["0.weight"].file.checksums = Checksums(checksums_of(self.path), self.path.stat().st_size)
-        self.groups = [OffloadState(str(i), [layer], self.held(i), card) for i, layer in enumerate(self.layers.cpu())]
+        self.groups = [OffloadGroup(str(i), [layer], self.held(i), card) for i, layer in enumerate(self.layers.cpu())]
         self.residency = Residency([self.groups], self.groups, Prefetcher(card), host_spare=0, looping=[True])
 
     def held(self, index):
@@ -102,7 +102,7 @@ def make_stack(tmp_path, card, monkeypatch):
 def stack(request, make_stack):
     stack = make_stack(0 if request.param == "direct" else 1 << 40)
     yield stack
-    stack.residency.end_turn()
+    stack.residency.end_phase()
 
 
 def test_any_order_gives_the_right_weights(stack):
@@ -124,7 +124,7 @@ def test_the_readers_run_past_the_next_block_as_far_as_the_ring_goes(make_stack,
     stack = make_stack()
     assert stack.is_right([0])
     assert eventually(lambda: any(stack.covers(3, *read[:2]) for read in disk.reads))
-    stack.residency.end_turn()
+    stack.residency.end_phase()
     assert not any(stack.covers(4, *read[:2]) for read in disk.reads)
 
 
@@ -132,7 +132,7 @@ def test_the_readers_run_past_the_next_block_as_far_as_the_ring_goes(make_stack,
 def test_what_the_page_cache_cannot_keep_is_read_past_it(cached, direct, make_stack, disk):
     stack = make_stack(available=int((cached + 0.5) * 4 * WIDTH * (WIDTH + 1) / 0.8))
     assert stack.is_right()
-    stack.residency.end_turn()
+    stack.residency.end_phase()
     assert [i for i in range(BLOCKS) if any(own and stack.covers(i, *read) for *read, own in disk.reads)] == direct
     assert all(offset % 4096 == length % 4096 == 0 for offset, length, own in disk.reads if own)
 
@@ -151,7 +151,7 @@ def test_a_file_system_without_direct_reads_gets_ordinary_ones(refused, make_sta
     else:
         disk.before = lambda offset, length, direct: refuse(direct)
     assert stack.is_right()
-    stack.residency.end_turn()
+    stack.residency.end_phase()
     assert 1 <= len(refusals) <= readers.THREADS
 
 

@@ -33,7 +33,7 @@ def home_of(spilled):
 
 def fetched(spilled):
     bundle = Bundle("cache", {"key": spilled})
-    return bundle.views(spilled.store.prefetcher.bring(bundle))["key"][1].cpu()
+    return bundle.views(spilled.store.prefetcher.onload(bundle))["key"][1].cpu()
 
 
 @pytest.mark.parametrize("home", ROOMS)
@@ -104,10 +104,10 @@ def test_the_spill_and_evicted_weights_share_the_hosts_budget(flux, card):
     requests = load_pipeline(flux, ram="4MiB")._lowvram.requests
     residency, store = requests.residency, requests._workspace.spill
     spilled = store.spill(torch.ones(1, 3 << 20, dtype=torch.uint8, device=card))
-    residency.evict(GIB)
+    residency.offload(GIB)
     assert home_of(spilled) != "file"
-    assert 0 < residency.evicted_bytes <= 1 << 20
+    assert 0 < residency.displaced_bytes <= 1 << 20
     del spilled
-    residency.evict(GIB)
-    assert residency.evicted_bytes > 1 << 20
+    residency.offload(GIB)
+    assert residency.displaced_bytes > 1 << 20
     assert home_of(store.spill(torch.ones(1, 3 << 20, dtype=torch.uint8, device=card))) == "file"

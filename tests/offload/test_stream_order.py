@@ -18,15 +18,15 @@ from lowvram_init.model.model import Traits
 from lowvram_init.offload import readers, staging
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.residency import Residency
-from lowvram_init.offload.savers.base import Workspace
 from lowvram_init.offload.savers.cache_spill import CacheSpill
+from lowvram_init.offload.savers.memory_saver import Workspace
 from lowvram_init.offload.spill import SpillStore
-from lowvram_init.offload.state import HeldTensor, OffloadState
+from lowvram_init.offload.state import HeldTensor, OffloadGroup
 from lowvram_init.system import allocator, host_memory
-from lowvram_init.system.streams import Queues
+from lowvram_init.system.streams import Streams
 
 
-class Recording(Queues):
+class Recording(Streams):
     def __init__(self):
         self.clocks = {name: {"host": 0, "copies": 0, "compute": 0} for name in ("host", "copies", "compute")}
         self.accesses, self.races, self.overlaps = [], [], 0
@@ -85,7 +85,7 @@ def recorded_stages(monkeypatch):
 
     def read(prefetcher, data):
         for start, part in staged_down(prefetcher, data):
-            prefetcher.queues.touch("host", part, False)
+            prefetcher.streams.touch("host", part, False)
             yield start, part
 
     monkeypatch.setattr(staging, "read_piece", write)
@@ -96,44 +96,44 @@ def recorded_stages(monkeypatch):
 class Block(torch.nn.Linear):
     def forward(self, x):
         for parameter in self.parameters():
-            self.queues.touch("compute", parameter, False)
+            self.streams.touch("compute", parameter, False)
         if x.isnan().any():
             raise torch.OutOfMemoryError
         return super().forward(x)
 
 
-def run(queues, card, pinned, monkeypatch):
+def run(streams, card, pinned, monkeypatch):
     """Blocks in order, then skipped and repeated as a cache would, with failures and evictions in between."""
     monkeypatch.setattr(staging, "STAGE_BYTES", 512)
     blocks = [Block(16, 16 + 8 * (i % 2), device=card).requires_grad_(False) for i in range(6)]
     for block in blocks:
-        block.queues = queues
+        block.streams = streams
     x, rng = torch.randn(2, 16).to(card), random.Random(0)
     expected = [block(x) for block in blocks]
     groups = [
-        OffloadState(str(i), [block], [*map(HeldTensor, block.parameters())], card) for i, block in enumerate(blocks)
+        OffloadGroup(str(i), [block], [*map(HeldTensor, block.parameters())], card) for i, block in enumerate(blocks)
     ]
     for group in groups[:4]:
         group.offload()
         assert not pinned or group.pin()
-    residency = Residency([groups], groups, Prefetcher(card, queues), host_spare=1 << 20, looping=[True])
+    residency = Residency([groups], groups, Prefetcher(card, streams), host_spare=1 << 20, looping=[True])
     for step, index in enumerate([*range(6)] * 2 + rng.choices(range(6), k=40)):
         if step > 12 and step % 7 == 0:
             with pytest.raises(torch.OutOfMemoryError):
                 blocks[rng.randrange(6)](x * float("nan"))
-            residency.evict(1 << 20) or residency.restore()
+            residency.offload(1 << 20) or residency.onload()
         assert torch.equal(blocks[index](x), expected[index])
-    residency.end_turn()
-    return queues
+    residency.end_phase()
+    return streams
 
 
 @pytest.mark.parametrize("memory", ["pinned", "staged", "no pinning at all"])
 def test_no_block_is_read_early_and_no_buffer_is_reused_early(memory, card, monkeypatch):
     if memory == "no pinning at all":
         monkeypatch.setattr(allocator, "pinned_bytes", lambda size: None)
-    queues = run(Recording(), card, memory == "pinned", monkeypatch)
-    assert queues.races == []
-    assert queues.overlaps > 0, "the copies must run beside the kernels, not between them"
+    streams = run(Recording(), card, memory == "pinned", monkeypatch)
+    assert streams.races == []
+    assert streams.overlaps > 0, "the copies must run beside the kernels, not between them"
 
 
 @pytest.mark.parametrize(
@@ -167,40 +167,40 @@ def test_the_stand_in_notices_kernels_that_wait_for_only_the_first_copies(card, 
 class CachingDit(torch.nn.Module):
     """The first pass writes each block's cache, and later ones read it."""
 
-    def __init__(self, queues):
+    def __init__(self, streams):
         super().__init__()
-        self.blocks = torch.nn.ModuleList(CachingBlock(queues) for _ in range(4))
+        self.blocks = torch.nn.ModuleList(CachingBlock(streams) for _ in range(4))
 
     def forward(self, x, kv_cache):
         return [block(x + index, entry) for index, (block, entry) in enumerate(zip(self.blocks, kv_cache, strict=True))]
 
 
 class CachingBlock(torch.nn.Module):
-    def __init__(self, queues):
+    def __init__(self, streams):
         super().__init__()
-        self.queues, self.layer = queues, torch.nn.Linear(1, 1)
+        self.streams, self.layer = streams, torch.nn.Linear(1, 1)
 
     def forward(self, x, entry):
         is_first = not entry
         if is_first:
             entry.update(key=x.clone(), value=-x)
         for tensor in entry.values():
-            self.queues.touch("compute", tensor, is_first)
+            self.streams.touch("compute", tensor, is_first)
         if is_first:
-            self.queues.written += entry.values()
+            self.streams.written += entry.values()
         return entry["key"] - entry["value"]
 
 
-def spill(queues, card, room, folder):
+def spill(streams, card, room, folder):
     """Two branches, so that one's cache goes down while the buffers still serve the other's."""
 
     def reuse_what_was_spilled(block, args, output):
-        while queues.written:
-            queues.touch("compute", queues.written.pop(), True)
+        while streams.written:
+            streams.touch("compute", streams.written.pop(), True)
 
-    dit, queues.written = CachingDit(queues), []
+    dit, streams.written = CachingDit(streams), []
     component = SimpleNamespace(module=dit, traits=Traits(cache_entries=lambda arguments: arguments["kv_cache"]))
-    store = SpillStore(Prefetcher(card, queues), lambda: room, folder)
+    store = SpillStore(Prefetcher(card, streams), lambda: room, folder)
     caches = [[{} for _ in dit.blocks] for _ in range(2)]
     inputs = torch.randn(2, 2, 160).to(card)
     with CacheSpill(4, 4).applied(Workspace([component], store)):
@@ -209,21 +209,21 @@ def spill(queues, card, room, folder):
         for branch in (0, 0, 1, 0, 1):
             outputs = dit(inputs[branch], kv_cache=caches[branch])
             assert all(torch.equal(output, 2 * (inputs[branch] + index)) for index, output in enumerate(outputs))
-    return queues
+    return streams
 
 
-def bring(queues, card, room, folder):
+def bring(streams, card, room, folder):
     """Into memory that a queued kernel still reads, as the allocator may hand it out."""
-    group = OffloadState("trunk", [], [HeldTensor(torch.randn(512))], card)
+    group = OffloadGroup("trunk", [], [HeldTensor(torch.randn(512))], card)
     assert not room[1] or group.pin()
     reused = torch.empty(group.nbytes, dtype=torch.uint8, device=card)
-    queues.touch("compute", reused, False)
+    streams.touch("compute", reused, False)
     stock = torch.empty
     with mock.patch.object(torch, "empty", lambda *size, **k: reused if k.get("device") == card else stock(*size, **k)):
-        buffer = Prefetcher(card, queues).bring(group)
+        buffer = Prefetcher(card, streams).onload(group)
     assert buffer is reused
-    queues.touch("compute", buffer, False)
-    return queues
+    streams.touch("compute", buffer, False)
+    return streams
 
 
 ROOMS = {"pinned": (1 << 20, 1 << 20), "ordinary": (1 << 20, 0), "file": (0, 0)}
@@ -237,9 +237,9 @@ def small_stages(monkeypatch):
 
 @pytest.mark.parametrize("memory", ROOMS)
 def test_the_cache_goes_down_and_comes_up_in_order(memory, card, tmp_path, small_stages):
-    queues = spill(Recording(), card, ROOMS[memory], tmp_path)
-    assert queues.races == []
-    assert queues.overlaps > 0, "the copies must run beside the kernels, not between them"
+    streams = spill(Recording(), card, ROOMS[memory], tmp_path)
+    assert streams.races == []
+    assert streams.overlaps > 0, "the copies must run beside the kernels, not between them"
 
 
 @pytest.mark.parametrize("memory", ["pinned", "ordinary"])
@@ -266,11 +266,11 @@ def test_the_stand_in_notices_each_single_wait_that_is_left_out(
 ):
     def wait(mark):
         if inspect.currentframe().f_back.f_code.co_name != caller:
-            getattr(Recording, dropped)(queues, mark)
+            getattr(Recording, dropped)(streams, mark)
 
-    queues = Recording()
-    setattr(queues, dropped, wait)
-    assert race in scenario(queues, card, ROOMS[memory], tmp_path).races
+    streams = Recording()
+    setattr(streams, dropped, wait)
+    assert race in scenario(streams, card, ROOMS[memory], tmp_path).races
 
 
 @pytest.mark.parametrize("size", [(1 << 20) + 4, 3 << 19, 1000])
@@ -278,7 +278,7 @@ def test_pinning_asks_only_for_powers_of_two_and_wastes_under_one_percent(size, 
     asked, stock = [], allocator.pinned_bytes
     monkeypatch.setattr(allocator, "pinned_bytes", lambda size: asked.append(size) or stock(size))
     values = torch.randint(-128, 127, (size,), dtype=torch.int8)
-    group = OffloadState("block", [], [HeldTensor(values.clone())], card)
+    group = OffloadGroup("block", [], [HeldTensor(values.clone())], card)
     assert group.pin()
     assert all(size & (size - 1) == 0 for size in asked)
     assert sum(asked) < group.nbytes * 1.01

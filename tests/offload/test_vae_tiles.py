@@ -9,7 +9,7 @@ from forcing import input_shapes, psnr
 
 from lowvram_init.integrations import saver_traits
 from lowvram_init.model.model import Traits
-from lowvram_init.offload.savers.base import Workspace
+from lowvram_init.offload.savers.memory_saver import Workspace
 from lowvram_init.offload.savers.vae_tiling import VaeTiling
 
 PLAIN = {"block_out_channels": [4] * 4, "norm_num_groups": 2, "layers_per_block": 1, "latent_channels": 4}

@@ -8,8 +8,8 @@ from stored_formats import STORED_FORMATS
 from lowvram_init import UnsupportedError
 from lowvram_init.integrations.kernels.cutlass import Cutlass
 from lowvram_init.integrations.kernels.triton import Triton
-from lowvram_init.offload.check import check_streaming
-from lowvram_init.offload.prefetcher import Queues
+from lowvram_init.offload.prefetcher import Streams
+from lowvram_init.offload.streaming_check import check_streaming
 from lowvram_init.quant.check import find_fault
 from lowvram_init.quant.choice import candidates, choose_kernels, on_device
 from lowvram_init.quant.formats import FP8, INT8
@@ -144,7 +144,7 @@ def test_a_kernel_traces_as_one_graph(kernel):
 
 def test_a_card_that_streams_wrongly_is_refused(card, monkeypatch):
     check_streaming(Reference(INT8), torch.bfloat16, card)
-    monkeypatch.setattr(Queues, "copy", lambda self, target, source: target[:-64].copy_(source[:-64]))
+    monkeypatch.setattr(Streams, "copy", lambda self, target, source: target[:-64].copy_(source[:-64]))
     with pytest.raises(UnsupportedError, match="streamed layer and a resident one disagree"):
         check_streaming(Reference(INT8), torch.bfloat16, card)
 

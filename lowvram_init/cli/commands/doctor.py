@@ -12,7 +12,7 @@ from lowvram_init.errors import first_line
 from lowvram_init.integrations import kernels, seams  # noqa: F401 - it registers vLLM's kernels
 from lowvram_init.integrations.omni import in_process
 from lowvram_init.integrations.plugin import LOAD_FORMAT
-from lowvram_init.offload.check import check_streaming
+from lowvram_init.offload.streaming_check import check_streaming
 from lowvram_init.quant import fused
 from lowvram_init.quant.check import find_fault
 from lowvram_init.quant.formats import FORMATS, INT8
@@ -22,7 +22,7 @@ from lowvram_init.quant.kernels import KERNELS, Kernel, LayerShape
 from lowvram_init.quant.kernels.reference import Reference
 from lowvram_init.system import allocator, host_memory
 from lowvram_init.system import device as devices
-from lowvram_init.system.shortage import is_shortage
+from lowvram_init.system.out_of_memory import is_out_of_memory
 from lowvram_init.system.sizes import mib, table
 
 _PACKAGES = (
@@ -61,7 +61,7 @@ def _kernel_row(kernel: Kernel, device: torch.device, shape: LayerShape) -> list
             return [label, f"FAILS: {fault}", ""]
         return [label, "passes", f"{relative_speed(kernel, shape, device):.2f}x"]
     except Exception as error:
-        if not is_shortage(error):
+        if not is_out_of_memory(error):
             raise
         return [label, "not checked: the card is full", ""]
 

@@ -18,7 +18,7 @@ from lowvram_init.cli.probes.activations import LayerLosses, NonFiniteCounter
 from lowvram_init.errors import CheckpointError, OptionError
 from lowvram_init.integrations.huggingface import pipelines, serving
 from lowvram_init.integrations.omni import in_process
-from lowvram_init.loading.loader import LoadResult
+from lowvram_init.loading.model_loader import LoadResult
 from lowvram_init.loading.report import ignore_line
 from lowvram_init.planning.request import Request
 from lowvram_init.system import allocator

@@ -14,11 +14,11 @@ from lowvram_init.cli.probes.probe import Probe
 from lowvram_init.errors import LowVramError, first_line
 from lowvram_init.integrations.libraries import Explained
 from lowvram_init.integrations.omni import in_process
-from lowvram_init.loading.loader import LoadResult
+from lowvram_init.loading.model_loader import LoadResult
 from lowvram_init.quant.formats.torchao import plain_tensors
 from lowvram_init.system import allocator, phases
 from lowvram_init.system import device as devices
-from lowvram_init.system.shortage import is_shortage
+from lowvram_init.system.out_of_memory import is_out_of_memory
 
 Sizes = dict[str, dict[str, int]]
 
@@ -74,7 +74,7 @@ def main(job_text: str) -> None:
         except LowVramError as error:
             end |= {"outcome": "failed", "error": str(error)}
         except Exception as error:
-            if is_shortage(error):
+            if is_out_of_memory(error):
                 end["outcome"] = "out of card memory"
             elif job["stock"]:  # the stock loader's failure is a result
                 end |= {"outcome": "failed", "error": first_line(error)}

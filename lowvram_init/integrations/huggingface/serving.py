@@ -3,28 +3,35 @@
 import contextlib
 import functools
 import inspect
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from lowvram_init.errors import UnsupportedError
 from lowvram_init.integrations.attention import fused_attention
 from lowvram_init.integrations.huggingface import peft_fusion
+from lowvram_init.integrations.huggingface.pipeline_state import PipelineState
 from lowvram_init.integrations.libraries import Explained
-from lowvram_init.integrations.requests import read_request
-from lowvram_init.loading.loader import LoadResult
+from lowvram_init.integrations.module_state import is_from_a_library, keeps_state
+from lowvram_init.integrations.request_sizes import read_request
+from lowvram_init.integrations.saver_traits import added_component
+from lowvram_init.loading.model_loader import LoadResult
 from lowvram_init.loading.recompiles import raised_recompile_limit
 from lowvram_init.model.kinds import Role
-from lowvram_init.model.model import Model
-from lowvram_init.offload import tenants
-from lowvram_init.offload.requests import rewinder
+from lowvram_init.model.model import Component, Model
+from lowvram_init.offload import loaded_models
+from lowvram_init.offload.request_runner import Job
+from lowvram_init.offload.snapshot import CallSnapshot
 from lowvram_init.planning.request import Request
 from lowvram_init.quant.linear import QuantizedLayer
 from lowvram_init.system.sizes import GIB
 
-_ADAPTER_ROOM = 2 * GIB  # its size shows only once diffusers has read it
+_ADAPTER_BYTES = 2 * GIB  # The size of one on the Hub shows only once diffusers has read it.
 _keeps_dtypes: ContextVar[bool] = ContextVar("lowvram_keeps_dtypes", default=False)
 
 
@@ -102,15 +109,28 @@ def _served_class(base: Any) -> type:
         loaded: LoadResult = self._lowvram
         request = read_request(bound.arguments, loaded.plan.request or Request(1024, 1024), self)
 
-        def attempt() -> Any:
-            with loaded.watch.request(), raised_recompile_limit(), fused_attention(loaded.device):
-                return base.__call__(self, *map(_own, args), **{name: _own(value) for name, value in kwargs.items()})
+        with loaded_models.LOCK:  # The scheduler is shared, and so may the generator be, whose state is taken next.
+            added = _place_added(self)
+            state = PipelineState(self)
+            snapshot = CallSnapshot(dict(bound.arguments, self=None), loaded.device)
 
-        with tenants.LOCK:  # the scheduler is shared, and so may the generator be, whose state is taken next
+            def attempt() -> Any:
+                own_kwargs = {name: _own(value) for name, value in kwargs.items()}
+                try:
+                    with loaded.watch.request(added), raised_recompile_limit(), fused_attention(loaded.device):
+                        return base.__call__(self, *map(_own, args), **own_kwargs)
+                except BaseException:
+                    state.restore()
+                    raise
+
+            def rewind() -> bool:
+                snapshot.rewind()
+                has_callback = any(map(callable, tree_leaves((args, kwargs))))
+                return is_from_a_library(base.__call__) and not has_callback and snapshot.is_unchanged()
+
             if loaded.requests is None:
                 return attempt()
-            rewind = rewinder(bound.arguments.get("generator") or torch.default_generator)
-            return loaded.requests.serve(request, attempt, rewind)
+            return loaded.requests.serve(Job(request, keeps_state, added), attempt, rewind)
 
     @functools.wraps(base.to)
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,6 +147,7 @@ def _served_class(base: Any) -> type:
                 f"This pipeline was planned for {probe.dtype} on {probe.device}, so it cannot be moved or cast. "
                 "Give load_pipeline the device and the dtype."
             )
+        _place_added(self)
         return self
 
     @functools.wraps(base.save_pretrained)
@@ -136,8 +157,9 @@ def _served_class(base: Any) -> type:
         return base.save_pretrained(self, *args, **kwargs)
 
     members = {"__call__": call, "to": to, "save_pretrained": save_pretrained, "__module__": base.__module__}
-    if hasattr(base, "load_lora_weights"):
-        members["load_lora_weights"] = _with_room(base.load_lora_weights)
+    for name in ("load_lora_weights", "load_ip_adapter"):
+        if hasattr(base, name):
+            members[name] = _adding_an_adapter(getattr(base, name))
     return type(base.__name__, (base, _Served), members)
 
 
@@ -146,15 +168,46 @@ def _own(argument: object) -> object:
     return argument.copy() if type(argument) is list else argument
 
 
-def _with_room(method: Any) -> Any:
+def _place_added(pipeline: Any) -> list[Component]:
+    """The components that came after the load. They are moved to the card, and stay there within the budget."""
+    loaded: LoadResult = pipeline._lowvram
+    own = loaded.watch.modules()
+    added = []
+    for name in pipeline.config:
+        module = getattr(pipeline, name, None) if not name.startswith("_") else None
+        if not isinstance(module, nn.Module) or module in own or not own.isdisjoint(module.children()):
+            continue
+        added.append(added_component(name, module))
+        size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()) if tensor.is_cpu)
+        if size and loaded.requests is not None and not keeps_state(module):  # Its own offloading hooks may move it.
+            with loaded.requests.adding(size, name):
+                module.to(loaded.device)
+    return added
+
+
+def _adding_an_adapter(method: Any) -> Any:
     @functools.wraps(method)
     @Explained()
-    def with_room(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
         requests = self._lowvram.requests
-        with requests.with_room(_ADAPTER_ROOM) if requests else contextlib.nullcontext():
+        if requests is None:
+            return method(self, *args, **kwargs)
+        with requests.adding(_ADAPTER_BYTES + _known_bytes(args, kwargs), "The adapter"):
             return method(self, *args, **kwargs)
 
-    return with_room
+    return load_adapter
+
+
+def _known_bytes(args: Sequence[object], kwargs: Mapping[str, object]) -> int:
+    """Of the tensors and the local file that a loading method was given."""
+    leaves = tree_leaves((args, kwargs))
+    size = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, torch.Tensor))
+    source = leaves[0] if leaves else None
+    if isinstance(source, str | Path):
+        parts = [part for part in (kwargs.get("subfolder"), kwargs.get("weight_name")) if isinstance(part, str)]
+        file = Path(source, *parts)
+        size += file.stat().st_size if file.is_file() else 0
+    return size
 
 
 @functools.cache
@@ -173,7 +226,7 @@ def _adopt_pipelines_of_our_components() -> None:
 
     @functools.wraps(stock_from_pipe)
     def from_pipe(cls: Any, pipeline: Any, **kwargs: Any) -> Any:
-        """With no dtype, diffusers casts the shared models to float32, which no plan has room for."""
+        """With no dtype, diffusers casts the shared models to float32, which no plan allows for."""
         is_ours = isinstance(pipeline, _Served) and pipeline._lowvram.requests is not None  # type: ignore[attr-defined]
         with contextlib.ExitStack() as undo:
             if is_ours and not (kwargs.get("dtype") or kwargs.get("torch_dtype")):

@@ -13,7 +13,7 @@ from lowvram_init.integrations.omni import entry
 from lowvram_init.integrations.omni.cardless import cpu_as_platform
 from lowvram_init.integrations.omni.folders import refuse_quantized_components
 from lowvram_init.integrations.plugin import LOAD_FORMAT
-from lowvram_init.loading.loader import Loader
+from lowvram_init.loading.model_loader import Loader
 from lowvram_init.loading.planner import LoadPlan
 from lowvram_init.planning.request import Request
 

@@ -22,18 +22,20 @@ from lowvram_init.errors import BudgetError, CheckpointError, NonFiniteError, Un
 from lowvram_init.integrations import seams
 from lowvram_init.integrations.attention import fused_attention
 from lowvram_init.integrations.huggingface.components import open_checkpoints
+from lowvram_init.integrations.module_state import keeps_state
 from lowvram_init.integrations.omni import closing, entry, graphs, lora, settings, sleep
 from lowvram_init.integrations.omni.build import build, move_tables
 from lowvram_init.integrations.omni.linears import QuantizeLater
-from lowvram_init.integrations.requests import read_request
+from lowvram_init.integrations.request_sizes import read_request
 from lowvram_init.loading.cache import rebuilding_damaged_entries
-from lowvram_init.loading.loader import Loader, LoadResult
+from lowvram_init.loading.model_loader import Loader, LoadResult
 from lowvram_init.loading.planner import LoadPlan
 from lowvram_init.loading.recompiles import raised_recompile_limit
-from lowvram_init.loading.watch import Findings
+from lowvram_init.loading.request_watch import Findings
 from lowvram_init.model.kinds import Grain, Role
 from lowvram_init.model.model import Model
-from lowvram_init.offload.requests import rewinder
+from lowvram_init.offload.request_runner import Job
+from lowvram_init.offload.snapshot import CallSnapshot
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.quantization import Quantization
 from lowvram_init.planning.request import Request
@@ -41,11 +43,10 @@ from lowvram_init.system.log import logger
 from lowvram_init.system.patching import patched
 
 _NOTHING_QUANTIZED = "auto chose no quantization: the model fits as it is."
-_NO_RETRY_MARGIN = 1.25  # on the estimate, where running out cannot be repaired
 
 
 class LowVramRunner(upstream.DiffusionModelRunner):
-    """Loads through our loader, and makes room for each request."""
+    """Loads through our loader, and plans the card for each request."""
 
     # For `lowvram verify`, whose engine hides its runner.
     live: ClassVar["weakref.WeakSet[LowVramRunner]"] = weakref.WeakSet()
@@ -56,7 +57,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         self.options = settings.read_options(od_config)
         self._mode = settings.take_over_offloading(od_config)
         super().__init__(vllm_config=vllm_config, od_config=od_config, device=device)
-        self.repository: Repository | None = None  # set it where the config's model is only a stand-in folder
+        self.repository: Repository | None = None  # set it where the config's model is only a folder of links
         self.loaded: LoadResult | None = None
         self._steps: dict[str, Request] = {}
         self._findings: Findings = {}  # of the steps since a request last finished
@@ -138,25 +139,22 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         for req in reqs:
             if req.is_dummy_run():
                 self._shrink_warm_up(req.sampling_params)
-        generators = [(req.sampling_params, req.sampling_params.generator) for req in reqs]
-        rewinders = [rewinder(generator) for _, generator in generators]
+        generators = [req.sampling_params.generator for req in reqs]
+        snapshot = CallSnapshot(generators, self.device)
 
-        def rewind() -> None:
-            for (params, generator), restore in zip(generators, rewinders, strict=True):
-                params.generator = generator  # None makes upstream seed a new one
-                restore()
+        def rewind() -> bool:
+            for req, generator in zip(reqs, generators, strict=True):
+                req.sampling_params.generator = generator  # None makes upstream seed a new one.
+            snapshot.rewind()
+            return self.cache_backend is None
 
-        request = _together([self._request(req) for req in reqs])
-        try:
-            if (self.od_config.num_gpus or 1) == 1:
-                return requests.serve(request, attempt, rewind, is_typical)
-            try:  # one rank cannot start again without the others
-                with requests.prepared(request, _NO_RETRY_MARGIN):
-                    return attempt()
-            finally:
-                requests.finish()
-        except BudgetError as error:
-            raise OmniClientError(str(error), status_code=HTTPStatus.BAD_REQUEST) from None
+        job = self._job([self._request(req) for req in reqs], is_typical=is_typical)
+        with _as_a_bad_request():
+            return requests.serve(job, attempt, rewind)
+
+    def _job(self, requests: Sequence[Request], is_typical: bool = True) -> Job:
+        is_alone = (self.od_config.num_gpus or 1) == 1
+        return Job(_together(requests), keeps_state, is_typical=is_typical, is_alone=is_alone)
 
     def _shrink_warm_up(self, params: Any) -> None:
         """Upstream's 512x512 would stop the start where only a smaller size was planned for, and fits."""
@@ -169,16 +167,16 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         self._steps |= {new.req.request_id: self._request(new.req) for new in scheduler_output.scheduled_new_reqs}
         if not self._steps:
             return super().execute_stepwise(scheduler_output)
+
+        def step() -> Any:
+            with self._watched(self._findings, is_over=lambda: not self._steps.keys() <= self.state_cache.keys()):
+                return super(LowVramRunner, self).execute_stepwise(scheduler_output)
+
         try:
-            with contextlib.ExitStack() as stack:
-                if requests is not None:
-                    batch = _together(list(self._steps.values()))  # upstream joins and splits their caches by copying
-                    alone = (self.od_config.num_gpus or 1) == 1
-                    stack.enter_context(requests.prepared(batch, _NO_RETRY_MARGIN, copies_cache=True, alone=alone))
-                with self._watched(self._findings, is_over=lambda: not self._steps.keys() <= self.state_cache.keys()):
-                    return super().execute_stepwise(scheduler_output)
-        except BudgetError as error:
-            raise OmniClientError(str(error), status_code=HTTPStatus.BAD_REQUEST) from None
+            if requests is None:
+                return step()
+            with _as_a_bad_request():
+                return requests.serve_step(self._job(list(self._steps.values())), step)
         finally:
             self._steps = {name: request for name, request in self._steps.items() if name in self.state_cache}
             if not self._steps:
@@ -215,13 +213,21 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         return read_request(arguments | {"num_images_per_prompt": params.num_outputs_per_prompt}, usual, self.pipeline)
 
 
+@contextlib.contextmanager
+def _as_a_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except BudgetError as error:
+        raise OmniClientError(str(error), status_code=HTTPStatus.BAD_REQUEST) from None
+
+
 def _together(requests: Sequence[Request]) -> Request:
     largest = max(requests, key=lambda request: (request.references, request.width * request.height * request.frames))
     return dataclasses.replace(largest, images=sum(request.images for request in requests))
 
 
 class _Loader:
-    """Stands in for upstream's loader during one `load_model`."""
+    """Takes the place of upstream's loader during one `load_model`."""
 
     def __init__(self, runner: LowVramRunner) -> None:
         self._runner = runner

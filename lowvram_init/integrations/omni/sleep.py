@@ -23,8 +23,8 @@ def attach(worker: Any) -> None:
         runner = owner.model_runner
         before = allocator.allocated(runner.device)
         residency = runner.loaded.requests.residency
-        residency.evict(before)
-        residency.end_turn()
+        residency.offload(before)
+        residency.end_phase()
         with torch.inference_mode(False):
             tables = [v for m in runner.pipeline.modules() for v in vars(m).values() if type(v) is Tensor]
             for whole in (*runner.pipeline.parameters(), *runner.pipeline.buffers(), *tables):
@@ -42,7 +42,7 @@ def attach(worker: Any) -> None:
                 while asleep:
                     asleep[-1].data = asleep[-1].data.to(runner.device)
                     asleep.pop()
-                runner.loaded.requests.residency.restore()
+                runner.loaded.requests.residency.onload()
         return woken
 
     worker.sleep, worker.wake_up = sleep, wake_up

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from lowvram_init.offload.savers.base import MemorySaver, Workspace, register
+from lowvram_init.offload.savers.memory_saver import MemorySaver, Workspace, register
 from lowvram_init.planning.activations import Activations
 from lowvram_init.planning.request import Phase, Request
 from lowvram_init.planning.savers import Effect
@@ -50,12 +50,12 @@ class CacheSpill(MemorySaver):
 
     @contextlib.contextmanager
     def applied(self, workspace: Workspace) -> Iterator[None]:
-        from lowvram_init.offload.courier import Courier
+        from lowvram_init.offload.kv_cache import KVCacheOffloader
 
         # Evenly spread, so that the other blocks hide the copies.
         leaving = {index * self.depth // self.blocks for index in range(self.blocks)}
         with contextlib.ExitStack() as undo:
             for component in workspace.components:
                 if component.traits.cache_entries:
-                    Courier(component, workspace.spill, leaving).attach(undo)
+                    KVCacheOffloader(component, workspace.spill, leaving).attach(undo)
             yield

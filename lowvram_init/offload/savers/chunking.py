@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from lowvram_init.offload.savers.base import MemorySaver, Workspace, register
+from lowvram_init.offload.savers.memory_saver import MemorySaver, Workspace, register
 from lowvram_init.planning.activations import Activations
 from lowvram_init.planning.request import Phase, Request
 from lowvram_init.planning.savers import Effect

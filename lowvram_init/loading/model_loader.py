@@ -22,24 +22,26 @@ from lowvram_init.loading.placements import Placements, place_weights
 from lowvram_init.loading.planner import LoadPlan, place, plan_load
 from lowvram_init.loading.recompiles import count_kinds_of_block
 from lowvram_init.loading.report import Report, report_components, worst_losses
+from lowvram_init.loading.request_watch import Watch
 from lowvram_init.loading.runtime import RuntimeConfig
-from lowvram_init.loading.watch import Watch
 from lowvram_init.model.lazy_head import install_heads
 from lowvram_init.model.model import Model, Weight
-from lowvram_init.offload import tenants
-from lowvram_init.offload.placement import Pinning, make_workspace, settle
-from lowvram_init.offload.requests import RequestMemoryManager
-from lowvram_init.offload.room import Room
+from lowvram_init.offload import loaded_models
+from lowvram_init.offload.limits import DeviceBudget
+from lowvram_init.offload.loaded_models import LoadedModel
+from lowvram_init.offload.phase_tracker import PhaseTracker
+from lowvram_init.offload.pinning import Pinning
+from lowvram_init.offload.request_runner import RequestRunner
 from lowvram_init.offload.state import HeldTensor
-from lowvram_init.offload.terms import TermsPolicy
+from lowvram_init.offload.wiring import make_groups, make_residency, make_workspace
 from lowvram_init.planning import explain
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.plan import Place, Plan
 from lowvram_init.system import allocator, host_memory
 from lowvram_init.system.folders import user_cache
 from lowvram_init.system.log import ByteProgress, logger
+from lowvram_init.system.out_of_memory import is_out_of_memory
 from lowvram_init.system.phases import phase
-from lowvram_init.system.shortage import is_shortage
 from lowvram_init.system.sizes import MIB, mib
 
 
@@ -50,9 +52,9 @@ class LoadResult:
     device: torch.device
     plan: Plan
     report: Report
-    requests: RequestMemoryManager | None  # None where there is no card, or no pipeline
+    requests: RequestRunner | None  # None where there is no card, or no pipeline
     cap: allocator.Cap
-    tenant: tenants.Tenant
+    loaded_model: LoadedModel
     watch: Watch
 
 
@@ -71,7 +73,7 @@ class Loader:
     def execute(self, planned: LoadPlan) -> LoadResult:
         _refuse_unless_it_fits(planned)
         cap = allocator.Cap(self._device)
-        with tenants.LOCK, self._undone_on_failure(planned, cap), torch.inference_mode(False), torch.no_grad():
+        with loaded_models.LOCK, self._undone_on_failure(planned, cap), torch.inference_mode(False), torch.no_grad():
             return self._load(planned, cap)
 
     def _load(self, planned: LoadPlan, cap: allocator.Cap) -> LoadResult:
@@ -91,19 +93,19 @@ class Loader:
         install_heads(model, self._device)
         count_kinds_of_block(model)
         with phase("place"):
-            tenant, requests = self._start_offloading(planned, placements, pinning, cap, held)
+            loaded_model, requests = self._start_offloading(planned, placements, pinning, cap, held)
         watch = self._watch(model, placements, streams=requests is not None)
         peaks = allocator.peak(self._device), max(host_peak, host_memory.resident()[0])
         report = Report(
             components, *peaks, time.perf_counter() - self._started, worst_losses(model, errors), model.notes
         )
         logger.info("%s", report)
-        return LoadResult(self._device, planned.plan, report, requests, cap, tenant, watch)
+        return LoadResult(self._device, planned.plan, report, requests, cap, loaded_model, watch)
 
     def _prepare_card(self, planned: LoadPlan, cap: allocator.Cap) -> int:
-        """Evict idle models as far as this one needs. Gives what the process holds besides, and cannot evict."""
-        budget, others = planned.budget, tenants.others(self._device)
-        held = allocator.allocated(self._device) - tenants.can_free(others)
+        """Offload idle models as far as this one needs. Gives what the process holds besides, and cannot offload."""
+        budget, others = planned.budget, loaded_models.others(self._device)
+        held = allocator.allocated(self._device) - loaded_models.offloadable_bytes(others)
         if budget.card is None:
             return held
         if planned.model.is_pipeline and self.runtime.expandable_segments:  # `load()` leaves the allocator as it is
@@ -111,7 +113,7 @@ class Loader:
         if planned.model.is_pipeline or others:  # the second lifts another pipeline's cap, which is not meant for us
             cap.set(held + budget.card + budget.spare)
         most = held + budget.card - planned.plan.device_bytes - CARD_SCRATCH
-        while (excess := allocator.reserved(self._device) - most) > 0 and tenants.evict(others, excess):
+        while (excess := allocator.reserved(self._device) - most) > 0 and loaded_models.offload(others, excess):
             pass
         return held
 
@@ -144,25 +146,32 @@ class Loader:
 
     def _start_offloading(
         self, planned: LoadPlan, placements: Placements, pinning: Pinning, cap: allocator.Cap, held: int
-    ) -> tuple[tenants.Tenant, RequestMemoryManager | None]:
+    ) -> tuple[LoadedModel, RequestRunner | None]:
         allocator.release_cache(self._device)
         allocator.release_pinned_cache(self._device)
         plan, movable = planned.plan, set(planned.plan.eviction_order)
         fixed_bytes = plan.bytes_in(Place.CARD, (size for size in plan.places if size not in movable))
         if planned.estimator is None or plan.budget.card is None:
             cap.lift()
-            return tenants.Tenant(self._device, fixed_bytes), None
+            return LoadedModel(self._device, fixed_bytes), None
         tensors = {weight: _held_tensors(placement) for weight, placement in placements.items()}
-        residency, turns = settle(plan, planned.sizes, self._device, tensors, pinning)
-        tenant = tenants.Tenant(self._device, fixed_bytes, residency)
-        room = Room(tenant, turns, cap, plan.budget, held)
-        policy = TermsPolicy(room, plan, planned.estimator, planned.savers)
+        groups = make_groups(plan, planned.sizes, self._device, tensors, pinning)
+        residency = make_residency(plan, groups, self._device)
+        loaded_model = LoadedModel(self._device, fixed_bytes, residency)
+        phases = PhaseTracker(residency, plan, groups, self._device)
+        budget = DeviceBudget(loaded_model, residency, phases, cap, plan.budget, held, self._users_limit())
         # Not the system's temporary folder, which is often held in memory.
         folder = self.options.cache_dir or user_cache()
         workspace = make_workspace(plan, planned.model.components, residency, self._device, folder)
-        requests = RequestMemoryManager(plan, residency, turns, room, policy, workspace)
+        requests = RequestRunner(plan, planned.estimator, planned.savers, residency, phases, budget, workspace)
         requests.finish()
-        return tenant, requests
+        return loaded_model, requests
+
+    def _users_limit(self) -> int:
+        """The most of the card that the options allow this process, however much comes free."""
+        total = allocator.total(self._device)
+        share = self.options.gpu_memory_utilization or 1
+        return min(int(total * share), self.options.vram or total)
 
     def _watch(self, model: Model, placements: Placements, streams: bool) -> Watch:
         files = _files_of(model)
@@ -189,7 +198,7 @@ class Loader:
             allocator.release_cache(self._device)
             allocator.release_pinned_cache(self._device)
             cap.lift()
-            if is_shortage(error):
+            if is_out_of_memory(error):
                 other_program = "Another program may have taken some: free the card, or set a smaller vram."
                 raise BudgetError(
                     f"The card ran out of memory while {model.repository.name} was loading, although the plan "

@@ -11,13 +11,13 @@ import torch
 from lowvram_init.offload.residency import Residency
 from lowvram_init.system import allocator
 
-# Held by a request, by a streamed block while it runs, and by a load. Models may evict each other, so there is one.
+# A request, a streamed block's call and a load each hold it. Models may offload each other, so there is only one.
 LOCK = threading.RLock()
 _numbers = itertools.count()
-_living: "weakref.WeakSet[Tenant]" = weakref.WeakSet()
+_living: "weakref.WeakSet[LoadedModel]" = weakref.WeakSet()
 
 
-class Tenant:
+class LoadedModel:
     """One loaded model or pipeline. It counts for as long as somebody holds it."""
 
     def __init__(self, device: torch.device, fixed_bytes: int, residency: Residency | None = None) -> None:
@@ -30,8 +30,9 @@ class Tenant:
         return self._fixed_bytes + (self.residency.card_bytes if self.residency else 0)
 
 
-def others(device: torch.device, beside: Tenant | None = None) -> list[Tenant]:
-    return sorted((t for t in _living if t.device == device and t is not beside), key=lambda tenant: tenant.number)
+def others(device: torch.device, beside: LoadedModel | None = None) -> list[LoadedModel]:
+    found = [model for model in _living if model.device == device and model is not beside]
+    return sorted(found, key=lambda model: model.number)
 
 
 def forget_the_deleted(device: torch.device) -> None:
@@ -40,15 +41,14 @@ def forget_the_deleted(device: torch.device) -> None:
         gc.collect()
 
 
-def can_free(tenants: Iterable[Tenant]) -> int:
-    return sum(tenant.residency.can_free() for tenant in tenants if tenant.residency)
+def offloadable_bytes(models: Iterable[LoadedModel]) -> int:
+    return sum(model.residency.offloadable_bytes() for model in models if model.residency)
 
 
-def evict(tenants: Iterable[Tenant], size: int) -> bool:
-    """From the first that has anything to give. Its next request brings the weights back."""
-    for tenant in tenants:
-        if tenant.residency and (most := tenant.residency.can_free()):
-            tenant.residency.evict(min(size, most))
-            allocator.release_cache(tenant.device)
+def offload(models: Iterable[LoadedModel], size: int) -> bool:
+    """From the first that has anything to give. Its next request onloads the weights again."""
+    for model in models:
+        if model.residency and model.residency.offload(size):
+            allocator.release_cache(model.device)
             return True
     return False

@@ -9,15 +9,15 @@ from unittest import mock
 import diffusers
 import pytest
 import torch
-from engines import evict_everything, stream_everything
+from engines import offload_everything, stream_everything
 from engines import paint_pipeline as paint
-from forcing import estimating, input_shapes, split_into, turn_room
+from forcing import estimating, input_shapes, phase_budget, split_into
 from safetensors.torch import load_file
 
 from lowvram_init import BudgetError, OptionError, load_pipeline
 from lowvram_init.loading import kernels
 from lowvram_init.model.kinds import Grain, Kind
-from lowvram_init.offload.state import OffloadState
+from lowvram_init.offload.state import OffloadGroup
 from lowvram_init.planning.activations import Activations
 from lowvram_init.planning.request import Request
 from lowvram_init.system.sizes import GIB, MIB, mib
@@ -108,11 +108,11 @@ def test_tiles_that_another_program_made_necessary_go_when_it_does(flux, other_p
 
 def test_a_shortage_while_a_turn_starts_leaves_nothing_on_the_card(flux, monkeypatch):
     pipeline = load_pipeline(flux)
-    evict_everything(residency(pipeline))
+    offload_everything(residency(pipeline))
     group, before = residency(pipeline).groups[-1], torch.accelerator.memory_allocated()
-    monkeypatch.setattr(OffloadState, "_state_in", lambda self, buffer: torch.empty(1 << 40, device="softcard"))
+    monkeypatch.setattr(OffloadGroup, "_state_in", lambda self, buffer: torch.empty(1 << 40, device="softcard"))
     with pytest.raises(torch.OutOfMemoryError):
-        residency(pipeline).start_turn([group], 0)
+        residency(pipeline).start_phase([group], 0)
     assert torch.accelerator.memory_allocated() == before
 
 
@@ -194,8 +194,8 @@ def test_a_weight_that_a_callback_changes_stays_changed(how, room, flux):
     stock = diffusers.DiffusionPipeline.from_pretrained(flux, dtype=torch.bfloat16).to("softcard")
     expected = paint(stock, callback_on_step_end=change), paint(stock)
     pipeline = load_pipeline(flux)
-    evict_everything(residency(pipeline))
-    with turn_room(room):
+    offload_everything(residency(pipeline))
+    with phase_budget(room):
         assert (paint(pipeline, callback_on_step_end=change), paint(pipeline)) == expected
 
 
@@ -206,7 +206,7 @@ def test_a_callback_may_decode_a_preview(flux):
 
     pipeline, previews = load_pipeline(flux), []
     expected = paint(pipeline, callback_on_step_end=preview)
-    evict_everything(residency(pipeline))
+    offload_everything(residency(pipeline))
     assert paint(pipeline, callback_on_step_end=preview) == expected
     assert torch.equal(torch.cat(previews[:2]), torch.cat(previews[2:]))
 
@@ -228,7 +228,7 @@ def test_a_vae_that_the_pipeline_casts_for_the_decode_may_be_off_the_card(famili
         dtypes = []
         expected = paint_unet(pipeline)
         for _ in range(2):
-            evict_everything(residency(pipeline))
+            offload_everything(residency(pipeline))
             assert paint_unet(pipeline) == expected
     assert (dtypes, pipeline.vae.dtype) == ([torch.float32] * 3, torch.float16)
 
@@ -242,7 +242,7 @@ def test_components_work_outside_a_request_while_their_trunks_are_off_the_card(f
     pipeline, latents = load_pipeline(flux), torch.randn(1, 16, 4, 4).bfloat16().to(card)
     picture = torch.randn(1, 3, 32, 32).bfloat16().to(card)
     expected, image = uses(), paint(pipeline)
-    evict_everything(residency(pipeline))
+    offload_everything(residency(pipeline))
     for name in ("vae", "transformer"):
         state, stored = (
             getattr(pipeline, name).state_dict(),
@@ -251,12 +251,12 @@ def test_components_work_outside_a_request_while_their_trunks_are_off_the_card(f
         assert all(torch.equal(state[key].cpu(), stored[key]) for key in stored)
     assert all(group.offloaded for group in residency(pipeline).groups)
     assert all(map(torch.equal, uses(), expected))
-    assert residency(pipeline).can_free() > 0, "another model must be able to have what they borrowed"
-    evict_everything(residency(pipeline))
+    assert residency(pipeline).offloadable_bytes() > 0, "another model must be able to have what they borrowed"
+    offload_everything(residency(pipeline))
     assert paint(pipeline) == image
 
 
-def test_a_measured_peak_corrects_the_estimate_at_other_sizes(flux):
+def test_a_measured_peak_corrects_the_estimate_at_other_sizes(flux, clean_card):
     with estimating(lambda request: Activations(denoiser=request.width * 2 * MIB)):
         pipeline = load_pipeline(flux)
         taking(pipeline.transformer.proj_out, 400 * MIB)

@@ -8,7 +8,7 @@ from torch import nn
 from lowvram_init.errors import UnsupportedError
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.residency import Residency
-from lowvram_init.offload.state import HeldTensor, OffloadState
+from lowvram_init.offload.state import HeldTensor, OffloadGroup
 from lowvram_init.quant.check import Sample
 from lowvram_init.quant.kernels.base import Kernel, LayerShape
 from lowvram_init.quant.linear import QuantizedParameter, TorchLinears
@@ -24,7 +24,7 @@ def check_streaming(kernel: Kernel, dtype: torch.dtype, device: torch.device) ->
     x = Sample(kernel, shape, device).input(64)
     expected = [layer(x) for layer in layers]
     groups = [
-        OffloadState(f"check.{i}", [layer], [*map(HeldTensor, layer.parameters())], device)
+        OffloadGroup(f"check.{i}", [layer], [*map(HeldTensor, layer.parameters())], device)
         for i, layer in enumerate(layers)
     ]
     for group in groups:
@@ -33,7 +33,7 @@ def check_streaming(kernel: Kernel, dtype: torch.dtype, device: torch.device) ->
         group.pin()
     residency = Residency([groups], groups, Prefetcher(device), host_spare=0, looping=[True])
     got = [layer(x) for layer in 2 * layers]
-    residency.end_turn()
+    residency.end_phase()
     if not all(bool((a == b).all()) for a, b in zip(got, 2 * expected, strict=True)):
         raise UnsupportedError(
             f"On this card, a streamed layer and a resident one disagree under the {kernel.name!r} kernel, so images "

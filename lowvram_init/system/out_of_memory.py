@@ -1,4 +1,4 @@
-"""Tell "the card is short of memory" from other errors, whichever library said it and whatever wrapped it."""
+"""Tell "the card is out of memory" from other errors, whichever library said it and whatever wrapped it."""
 
 import contextlib
 import re
@@ -17,8 +17,8 @@ _SIGNS = re.compile(
 )
 
 
-def find_shortage(error: BaseException) -> BaseException | None:
-    """The innermost error, `error` or one that it wraps, which says that the card is short."""
+def find_out_of_memory(error: BaseException) -> BaseException | None:
+    """The innermost error, `error` or one that it wraps, which says that the card is out of memory."""
     found, seen = None, set()
     current: BaseException | None = error
     # Our own errors have already been through this.
@@ -31,14 +31,14 @@ def find_shortage(error: BaseException) -> BaseException | None:
     return found
 
 
-def is_shortage(error: BaseException) -> bool:
-    return find_shortage(error) is not None
+def is_out_of_memory(error: BaseException) -> bool:
+    return find_out_of_memory(error) is not None
 
 
 @contextlib.contextmanager
-def suppress_shortage() -> Iterator[None]:
+def suppress_out_of_memory() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not is_shortage(error):
+        if not is_out_of_memory(error):
             raise

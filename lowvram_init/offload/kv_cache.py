@@ -1,4 +1,4 @@
-"""Carry each block's part of the conditioning cache off the card, and back when that block runs."""
+"""Offload each block's part of the conditioning cache, and onload it when that block runs."""
 
 import contextlib
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lowvram_init.model.groups import blocks
 from lowvram_init.model.model import Component
-from lowvram_init.offload.hooks import outside_graphs
+from lowvram_init.offload.call_wrappers import outside_graphs
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.spill import Bundle, Spilled, SpillStore
 from lowvram_init.planning.turns import transit_bytes
@@ -16,15 +16,19 @@ from lowvram_init.planning.turns import transit_bytes
 Entry = MutableMapping[str, Any]
 
 
-class Courier:
-    """Hooks around one DiT and its blocks. They run outside `forward`, which is what gets compiled."""
+class KVCacheOffloader:
+    """Hooks around one DiT and its blocks. They run outside `forward`, which is what gets compiled.
 
-    def __init__(self, component: Component, store: SpillStore, leaving: set[int]) -> None:
-        self._component, self._store, self._leaving = component, store, leaving
+    After a block has written its keys and values, they are replaced by `Spilled` objects. Before it runs again, they
+    are replaced by views of a prefetch buffer, while the next block's are copied into the other buffer.
+    """
+
+    def __init__(self, component: Component, store: SpillStore, offloaded_blocks: set[int]) -> None:
+        self._component, self._store, self._offloaded_blocks = component, store, offloaded_blocks
         self._prefetcher: Prefetcher = store.prefetcher
         self._entries: Sequence[Entry] = ()
         self._waiting: dict[int, Bundle] = {}  # by block, in this pass
-        self._lent: Mapping[str, tuple[Spilled, Tensor]] = {}  # to the block that runs
+        self._onloaded: Mapping[str, tuple[Spilled, Tensor]] = {}  # for the block that runs
 
     def attach(self, undo: contextlib.ExitStack) -> None:
         dit = self._component.module
@@ -44,24 +48,24 @@ class Courier:
 
     def _end_pass(self, *call: object) -> None:
         self._entries, self._waiting = (), {}
-        self._prefetcher.resize(0)  # another branch's first pass needs the room
+        self._prefetcher.resize(0)  # another branch's first pass needs the memory
 
     def _enter(self, index: int, *call: object) -> None:
         if bundle := self._waiting.get(index):
-            self._lent = bundle.views(self._prefetcher.acquire(bundle))
-            self._entries[index].update({name: view for name, (_, view) in self._lent.items()})
+            self._onloaded = bundle.views(self._prefetcher.acquire(bundle))
+            self._entries[index].update({name: view for name, (_, view) in self._onloaded.items()})
             self._prefetch_after(index)
 
     def _exit(self, index: int, block: nn.Module, args: object, output: object) -> None:
         if not self._entries:
             return
-        entry, lent, self._lent = self._entries[index], self._lent, {}
-        if lent:
+        entry, onloaded, self._onloaded = self._entries[index], self._onloaded, {}
+        if onloaded:
             self._prefetcher.release()
-            entry.update({name: spilled for name, (spilled, view) in lent.items() if entry.get(name) is view})
+            entry.update({name: spilled for name, (spilled, view) in onloaded.items() if entry.get(name) is view})
         if output is None:  # it raised
             return
-        if index in self._leaving:
+        if index in self._offloaded_blocks:
             entry.update({name: self._store.spill(value) for name, value in entry.items() if isinstance(value, Tensor)})
         self._prefetch_after(index)
 

@@ -17,10 +17,11 @@ from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model
 
 Findings = dict[str, Tensor]  # by component, in the order of their first outputs: whether all were finite
+_USUAL_CURE = "Check its weights, and load it in bfloat16 or float32."
 
 
 class Watch:
-    """Stands around each request of one load."""
+    """Checks the files before and after each request of one load, and hooks the components' outputs during it."""
 
     def __init__(
         self, model: Model, files: Sequence[WeightFile], mapped: Sequence[StoredTensor], outputs: bool
@@ -29,7 +30,11 @@ class Watch:
         self.files, self._mapped, self.outputs = files, mapped, outputs
         self._cures = {c.name: _cure(c) for c in model.components}
         # Weakly, or a component that the user removes from the pipeline would never be freed.
-        self._parts = [(c.name, c.role, weakref.ref(c.module)) for c in model.components if c.role is not Role.OTHER]
+        self._parts = [(c.name, c.role, weakref.ref(c.module)) for c in model.components]
+
+    def modules(self) -> set[nn.Module]:
+        """The components of the load that are still alive."""
+        return {module for _, _, reference in self._parts if (module := reference()) is not None}
 
     def check_files(self) -> None:
         for file in self.files:
@@ -39,15 +44,15 @@ class Watch:
         self._mapped = ()
 
     @contextlib.contextmanager
-    def request(self) -> Iterator[None]:
+    def request(self, added: Sequence[Component] = ()) -> Iterator[None]:
         findings: Findings = {}
-        with self.observing(findings):
+        with self.observing(findings, added=added):
             yield
         self.judge(findings)
 
     @contextlib.contextmanager
-    def observing(self, findings: Findings, outputs: bool = True) -> Iterator[None]:
-        """It only queues work for the card. `judge` waits for it."""
+    def observing(self, findings: Findings, outputs: bool = True, added: Sequence[Component] = ()) -> Iterator[None]:
+        """It only queues work for the card. `judge` waits for it. The `added` components came after the load."""
         self.check_files()
         thread = threading.get_ident()
 
@@ -55,10 +60,11 @@ class Watch:
             if not torch.compiler.is_compiling() and threading.get_ident() == thread:
                 _note(findings, name, args if output is None else output)
 
-        denoiser = next((name for name, role, _ in self._parts if role is Role.DIT), None)
+        parts = self._parts + [(c.name, c.role, weakref.ref(c.module)) for c in added]
+        denoiser = next((name for name, role, _ in parts if role is Role.DIT), None)
         with contextlib.ExitStack() as hooks:
-            for name, role, reference in self._parts if outputs and self.outputs else ():
-                if (module := reference()) is None:
+            for name, role, reference in parts if outputs and self.outputs else ():
+                if role is Role.OTHER or (module := reference()) is None:
                     continue
                 for part in _called_parts(role, module):
                     hooks.enter_context(part.register_forward_hook(functools.partial(note, name)))
@@ -74,7 +80,7 @@ class Watch:
         for name, is_finite in zip(names, _on_host(flags), strict=True):
             if not is_finite:
                 raise NonFiniteError(
-                    f"{name} gave NaN or infinity, so no image is returned. {self._cures[name]} "
+                    f"{name} gave NaN or infinity, so no image is returned. {self._cures.get(name, _USUAL_CURE)} "
                     "To get the image as it is, set the watch option to false."
                 )
 

@@ -1,0 +1,23 @@
+"""Which modules may remember something from one call to the next, so that calling them twice is not safe."""
+
+from torch import nn
+
+# The layers of these keep nothing but tables that they can compute again. Their step caches replace `forward`.
+_LIBRARIES = ("torch", "torchao", "diffusers", "transformers", "peft", "vllm", "vllm_omni", "lowvram_init")
+
+
+def is_from_a_library(code: object) -> bool:
+    return (getattr(code, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+
+
+def keeps_state(module: nn.Module) -> bool:
+    """Whether this module's own code is other than its library's. Its children are not looked at."""
+    stock = type(module).forward
+    if not is_from_a_library(stock):
+        return True
+    processor = vars(module).get("processor")
+    if processor is not None and not is_from_a_library(type(processor)):
+        return True
+    forward = vars(module).get("forward", stock)
+    forward = getattr(forward, "_torchdynamo_orig_callable", forward)
+    return getattr(forward, "__func__", forward) is not stock
