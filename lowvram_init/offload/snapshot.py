@@ -9,9 +9,8 @@ from torch import Tensor
 from lowvram_init.system.device import CPU
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, slice, range, enum.Enum, torch.dtype, torch.device)
-_MOST_INTEGERS = (
-    1 << 16
-)  # Summing them takes a copy in int64. Only attention masks are larger, and those are only read.
+# Summing integers takes a copy in int64. Only attention masks are larger than this, and those are only read.
+_MOST_INTEGERS = 1 << 16
 
 
 class CallSnapshot:

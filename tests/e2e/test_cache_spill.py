@@ -231,7 +231,19 @@ class TestInSteps:
             assert step_through(running, before_wave) == expected
         assert homes == [{"pinned"}]
 
-    def test_a_shortage_in_a_decode_is_tried_again(self, running, expected, caplog):
+    @pytest.mark.parametrize("call", [1, 6], ids=["as the cache is written", "as it is read"])
+    def test_a_pass_that_runs_out_of_memory_is_repeated(self, call, running, expected, caplog):
+        def fail_once(*hooked):
+            calls.append(None)
+            if len(calls) == call:
+                raise torch.OutOfMemoryError
+
+        calls = []
+        with running.runner.pipeline.transformer.transformer_blocks[3].register_forward_hook(fail_once):
+            assert step_through(running) == expected
+        assert "Trying again from the call that failed" in caplog.text
+
+    def test_running_out_of_memory_in_a_decode_is_tried_again(self, running, expected, caplog):
         def fail_once(*call):
             hook.remove()
             raise FORMS["triton"]()

@@ -11,6 +11,7 @@ import torch
 from engines import engine
 from torch.utils._pytree import tree_map_only
 
+from lowvram_init.integrations.module_state import keeps_state
 from lowvram_init.offload.prefetcher import Prefetcher, Streams
 from lowvram_init.offload.residency import Residency
 from lowvram_init.offload.savers.chunking import Chunking
@@ -132,6 +133,7 @@ def test_the_real_block_is_bit_equal_under_inductor_wherever_its_weights_are(tin
         residency = Residency([groups], groups, prefetcher, host_spare=2**30, looping=[True])
         torch.compiler.reset()
         regionally_compile(running.runner.pipeline.transformer, backend=counter, dynamic=True, fullgraph=True)
+        assert not any(map(keeps_state, calls)), "a compiled block may be repeated"
         first = next(iter(calls))
         first(**calls[first])
         compilations = counter.frame_count  # Dynamo may start one graph twice, to fix its floats

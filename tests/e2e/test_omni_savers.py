@@ -9,6 +9,7 @@ import torch
 from engines import engine
 from forcing import estimating, forced, input_shapes, psnr
 
+from lowvram_init.integrations.module_state import keeps_state
 from lowvram_init.planning.activations import Activations
 from lowvram_init.system.sizes import MIB
 
@@ -30,6 +31,8 @@ def test_each_saver_acts_and_stays_above_50_db(family, families, request):
         components = {c.name: c for c in running.runner.loaded.requests._workspace.components}
         traits, expected, distances = components["transformer"].traits, paint(), {}
         assert len(expected) == 2
+        repeated = [c.module for c in components.values() if c.name != "vae"]
+        assert not [layer for model in repeated for layer in model.modules() if keeps_state(layer)]
 
         with forced(chunking={"tokens": 32}), input_shapes(traits.feed_forwards, inside=True) as shapes:
             distances["chunking"] = psnr(expected, paint())

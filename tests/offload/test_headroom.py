@@ -1,4 +1,4 @@
-"""What a real card needs of `load_pipeline`: a reserve, an empty cache, and a second try at every kind of shortage."""
+"""What a real card needs of `load_pipeline`: a reserve, an empty cache, and a second try however it runs out of memory."""
 
 import gc
 import platform
@@ -112,7 +112,7 @@ def test_weights_make_way_for_the_gaps_between_the_users_tensors(size, expandabl
 
 
 @pytest.mark.parametrize(("left_mib", "failure"), [(0, "was loading"), (36, "A request for 64x64 does not fit")])
-def test_a_shortage_that_gaps_cause_names_them(left_mib, failure, deep, clean_card):
+def test_running_out_of_memory_that_gaps_cause_names_them(left_mib, failure, deep, clean_card):
     own = scattered_tensors(MIB // 8)
     vram = torch.accelerator.memory_reserved() + left_mib * MIB
     with pytest.raises(BudgetError, match=rf"{failure}.*in gaps.*Free those tensors, or raise the vram option"):
@@ -152,7 +152,7 @@ def test_each_form_of_out_of_memory_is_tried_again(form, wrapped, deep, deep_ima
     assert not errors
 
 
-def test_a_shortage_that_never_ends_names_its_cause(flux):
+def test_running_out_of_memory_that_never_ends_names_its_cause(flux):
     with pytest.raises(BudgetError, match=r"outside PyTorch's allocator \(RuntimeError: Triton.*larger reserve"):
         paint(failing(load_pipeline(flux), [FORMS["triton"]() for _ in range(20)]))
 

@@ -1,4 +1,4 @@
-"""Components take turns on the card, and a request that runs short goes on from where it can."""
+"""Each phase has its own weights on the card, and a request that runs out of memory goes on from where it can."""
 
 import functools
 import gc
@@ -58,7 +58,7 @@ def paint_unet(pipeline, **arguments):
     return pipeline("a fox", height=64, width=64, **arguments).images[0].tobytes()
 
 
-def test_a_shortage_in_the_decode_is_tried_again_from_the_latents(deep, deep_image, clean_card, caplog):
+def test_running_out_of_memory_in_the_decode_is_tried_again_from_the_latents(deep, deep_image, clean_card, caplog):
     with estimating():
         pipeline = load_pipeline(deep, quantization="int8", vram=clean_card + 160 * MIB, size="64x64")
         taking(pipeline.vae.decoder.conv_out, 100 * MIB)
@@ -106,7 +106,7 @@ def test_tiles_that_another_program_made_necessary_go_when_it_does(flux, other_p
         assert paint(pipeline) == expected
 
 
-def test_a_shortage_while_a_turn_starts_leaves_nothing_on_the_card(flux, monkeypatch):
+def test_running_out_of_memory_while_a_phase_starts_leaves_nothing_on_the_card(flux, monkeypatch):
     pipeline = load_pipeline(flux)
     offload_everything(residency(pipeline))
     group, before = residency(pipeline).groups[-1], torch.accelerator.memory_allocated()
@@ -179,9 +179,9 @@ def test_every_family_gives_the_same_bytes_in_layers(family, families):
     assert any(re.search(r"\.\d+\.\w*att", name) for name in residency(pipeline).prefetcher.moved)
 
 
-@pytest.mark.parametrize("room", [0, GIB], ids=["streamed", "restored"])
+@pytest.mark.parametrize("budget", [0, GIB], ids=["streamed", "onloaded"])
 @pytest.mark.parametrize("how", ["in place", "through data", "replaced"])
-def test_a_weight_that_a_callback_changes_stays_changed(how, room, flux):
+def test_a_weight_that_a_callback_changes_stays_changed(how, budget, flux):
     def change(pipeline, step, timestep, values):
         dit = pipeline.transformer
         for weight in (dit.proj_out.weight, dit.transformer_blocks[1].ff.net[2].weight) if step == 0 else ():
@@ -195,7 +195,7 @@ def test_a_weight_that_a_callback_changes_stays_changed(how, room, flux):
     expected = paint(stock, callback_on_step_end=change), paint(stock)
     pipeline = load_pipeline(flux)
     offload_everything(residency(pipeline))
-    with phase_budget(room):
+    with phase_budget(budget):
         assert (paint(pipeline, callback_on_step_end=change), paint(pipeline)) == expected
 
 
@@ -234,7 +234,7 @@ def test_a_vae_that_the_pipeline_casts_for_the_decode_may_be_off_the_card(famili
 
 
 @torch.no_grad()
-def test_components_work_outside_a_request_while_their_trunks_are_off_the_card(flux, card):
+def test_components_work_outside_a_request_while_their_non_block_layers_are_off_the_card(flux, card):
     def uses():
         embeds = pipeline.encode_prompt("a fox", None, max_sequence_length=16)[:2]
         return [pipeline.vae.decode(latents).sample, *embeds, pipeline.vae.encode(picture).latent_dist.mean]
@@ -251,7 +251,7 @@ def test_components_work_outside_a_request_while_their_trunks_are_off_the_card(f
         assert all(torch.equal(state[key].cpu(), stored[key]) for key in stored)
     assert all(group.offloaded for group in residency(pipeline).groups)
     assert all(map(torch.equal, uses(), expected))
-    assert residency(pipeline).offloadable_bytes() > 0, "another model must be able to have what they borrowed"
+    assert residency(pipeline).offloadable_bytes() > 0, "another model must be able to have what they fetched"
     offload_everything(residency(pipeline))
     assert paint(pipeline) == image
 

@@ -180,8 +180,10 @@ def _place_added(pipeline: Any) -> list[Component]:
         added.append(added_component(name, module))
         size = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()) if tensor.is_cpu)
         if size and loaded.requests is not None and not keeps_state(module):  # Its own offloading hooks may move it.
-            with loaded.requests.adding(size, name):
+            with loaded.requests.adding(size, name), contextlib.ExitStack() as on_failure:
+                on_failure.callback(module.cpu)
                 module.to(loaded.device)
+                on_failure.pop_all()
     return added
 
 
