@@ -1,4 +1,4 @@
-"""What a real card needs of `load_pipeline`: a reserve, an empty cache, and a second try however it runs out of memory."""
+"""What a real card needs of `load_pipeline`: a reserve, an empty cache, and a second try when it is full."""
 
 import gc
 import platform

@@ -234,24 +234,27 @@ def test_a_gradient_is_right_through_resident_blocks_and_refused_through_streame
         gradient(pipeline)
 
 
-@pytest.mark.parametrize("whole", [False, True], ids=["blocks", "whole"])
-def test_streamed_blocks_may_be_compiled_before_or_after_they_leave(whole, deep):
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["blocks", "whole"])
+def test_streamed_blocks_may_be_compiled_and_need_no_graph_of_their_own(whole, flux):
     from torch._dynamo.testing import CompileCounter
 
-    pipeline, counter = load_pipeline(deep), CompileCounter()
-    expected = latents(pipeline)
+    def compiled(pipeline):
+        torch.compiler.reset()
+        counter = CompileCounter()
+        if whole:
+            pipeline.transformer = torch.compile(pipeline.transformer, backend=counter)
+        else:
+            pipeline.transformer.compile_repeated_blocks(backend=counter, fullgraph=True)
+        return latents(pipeline), counter
+
+    (expected, stock_counter), pipeline = compiled(stock(flux)), load_pipeline(flux)
     stream_everything(residency(pipeline))
-    if whole:
-        pipeline.transformer = torch.compile(pipeline.transformer, backend=counter)
-    else:
-        pipeline.transformer.compile_repeated_blocks(backend=counter, fullgraph=True)
-    assert torch.equal(latents(pipeline), expected)
-    assert torch.equal(latents(pipeline), expected)
-    graphs = counter.frame_count
+    streamed, counter = compiled(pipeline)
+    resident = latents(pipeline)
     stream_everything(residency(pipeline))
-    assert torch.equal(latents(pipeline), expected)
+    assert all(torch.equal(image, expected) for image in (streamed, resident, latents(pipeline)))
     torch.compiler.reset()
-    assert whole or graphs == counter.frame_count == 2, "one for each class of block"
+    assert whole or counter.frame_count == stock_counter.frame_count > 0
 
 
 @pytest.mark.parametrize("how", ["assigned", "from_pipe"])
@@ -281,7 +284,7 @@ def test_weights_make_way_for_a_later_controlnet_and_one_that_cannot_fit_is_refu
     write_controlnet(tmp_path)
     pipeline = load_pipeline(flux, vram=clean_card + 100 * MIB, size="32x32")
     assert controlled(pipeline, 30 * MIB).isfinite().all()
-    with pytest.raises(BudgetError, match="controlnet does not fit.*give it to load_pipeline"):
+    with pytest.raises(BudgetError, match=r"controlnet does not fit.*give it to load_pipeline"):
         controlled(pipeline, GIB)
 
 
