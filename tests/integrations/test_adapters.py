@@ -2,9 +2,12 @@
 
 import itertools
 import json
+import os
 import random
 import re
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import diffusers
 import makers
@@ -12,13 +15,15 @@ import peft
 import pytest
 import torch
 import trainers
-from adapters import DIT
-from checkpoints import logits, relative_error, stock_lm, write_lm
+from adapters import DIT, latents
+from checkpoints import join_file, logits, relative_error, stock_lm, write_lm
+from engines import stream_everything
 from original_names import to_original
 from safetensors.torch import load_file, save_file
 from trainers import ADAPTERS, adapt, key_of, write
 
 from lowvram_init import CheckpointError, load, load_pipeline
+from lowvram_init.integrations.huggingface.layer_names import LayerNames
 
 pytestmark = pytest.mark.long
 DIT_PREFIXES = [
@@ -178,6 +183,29 @@ def test_every_adapter_runs_beside_the_codes_of_a_gguf(names, flux, wide_flux, t
     assert all(torch.equal(model.state_dict()[name], tensor) for name, tensor in codes.items())
 
 
+def test_what_runs_beside_a_gguf_is_streamed_and_compiled_with_its_block(flux, wide_flux, tmp_path):
+    state, file, tensors = dict(wide_flux[1]), tmp_path / "dit.gguf", {}
+    makers.write_gguf(file, state, makers.in_turn(state, ["Q8_0"]))
+    kinds = {"to_q": trainers.lokr, "to_k": trainers.loha, "to_v": trainers.dora, "proj_mlp": trainers.difference}
+    for ending, adapter in kinds.items():
+        tensors |= adapt(state, layers_of(state, f"^single.*{ending}"), adapter, "")
+    pipeline = load_pipeline(flux, components={"transformer": file}, loras=[write(tmp_path / "a.safetensors", tensors)])
+    expected = latents(pipeline)
+    stream_everything(pipeline._lowvram.requests.residency)
+    assert torch.equal(latents(pipeline), expected)
+
+    graphs, x = [], torch.randn(3, 256).to("softcard", torch.bfloat16)
+
+    def run(block):
+        return torch.cat([block.attn.to_q(x), block.attn.to_k(x), block.attn.to_v(x), block.proj_mlp(x)], 1)
+
+    compiled = torch.compile(run, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    for block in pipeline.transformer.single_transformer_blocks:
+        with torch.no_grad():
+            assert relative_error(compiled(block).cpu(), run(block).cpu()) < 2**-7
+    assert len(graphs) == 1
+
+
 def test_kohyas_lora_for_sdxl_reaches_the_unet_and_both_encoders(families, tmp_path):
     parts = {"unet": ("sdxl", "unet"), "text_encoder": ("clip", "te1"), "text_encoder_2": ("clip", "te2")}
     plain, expected, tensors = load_pipeline(families["sdxl"], device="cpu"), {}, {}
@@ -225,6 +253,13 @@ def test_a_change_that_is_stored_fused_and_split_counts_once_and_two_that_differ
     assert_equal(loaded(base, "transformer", loras=[other], unused=[f"{fused}.*"]).state_dict(), expected)
 
 
+def test_a_lora_of_a_rank_that_takes_several_blocks(wide_flux, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainers, "RANK", 9000)
+    base, expected = wide_flux[0], dict(wide_flux[1])
+    tensors = adapt(expected, ["transformer_blocks.0.attn.to_q"], trainers.lora, "", alpha=16.0)
+    assert_equal(loaded(base, "transformer", loras=[write(tmp_path / "a.safetensors", tensors)]).state_dict(), expected)
+
+
 def test_the_names_of_xlabs_and_of_older_diffusers(wide_flux, families, tmp_path):
     base, expected = wide_flux[0], to_original("flux", wide_flux[1])
     expected["qkv.weight"], mlp = expected["single_blocks.1.linear1.weight"].split([768, 1024])
@@ -252,6 +287,25 @@ def test_the_names_of_xlabs_and_of_older_diffusers(wide_flux, families, tmp_path
     keys = {"to_q": "processor.to_q_lora", "to_out.0": "processor.to_out_lora", "to_v": "to_v.lora"}
     file = file_of(expected, {f"{attention}.{layer}": f"unet.{attention}.{key}" for layer, key in keys.items()})
     assert_equal(loaded(base, "unet", loras=[file]).state_dict(), expected)
+
+
+# For a class that has no tiny pipeline here: an original name, and the layers that it is made of, from top to bottom.
+OTHER_FAMILIES = {
+    "ChromaTransformer2DModel": ("single_blocks_9_linear1", ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"]),
+    "HunyuanVideoTransformer3DModel": ("single_blocks_9_linear1", ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"]),
+    "Lumina2Transformer2DModel": ("layers_9_attention_qkv", ["attn.to_q", "attn.to_k", "attn.to_v"]),
+    "LTXVideoTransformer3DModel": ("transformer_blocks_9_attn1_q_norm", ["attn1.norm_q"]),
+}
+
+
+@pytest.mark.parametrize("name", by_default(OTHER_FAMILIES, "Lumina2Transformer2DModel"))
+def test_a_family_with_a_converter_needs_no_code_of_ours(name):
+    with torch.device("meta"):
+        model = getattr(diffusers, name)()
+    shapes, (layer, parts) = {name: t.shape for name, t in model.state_dict().items()}, OTHER_FAMILIES[name]
+    spans = LayerNames(shapes, {"_class_name": name, **model.config}).find(layer, "weight")
+    assert [span.name.partition(".9.")[2] for span in spans] == [f"{part}.weight" for part in parts]
+    assert all((span.start, span.size) == (0, shapes[span.name][0]) for span in spans)
 
 
 def test_a_converted_file_that_kept_its_trainers_header_has_alpha_in_its_tensors_already(wide_flux, tmp_path):
@@ -295,3 +349,77 @@ def test_an_adapter_runs_beside_an_embedding_that_is_stored_quantized(adapter, f
     lora = write(tmp_path / "lora.safetensors", adapt(expected, ["model.embed_tokens"], adapter, "text_encoder."))
     got = from_a_file(base, "text_encoder", file, loras=[lora]).model.embed_tokens(tokens)
     assert_equal({"model.embed_tokens.weight": got}, expected)
+
+
+def hollow(path, shapes):
+    """A sparse file of zeros in bfloat16. Gives the length of its header."""
+    header, end = {}, 0
+    for name, (rows, columns) in shapes.items():
+        start, end = end, end + 2 * rows * columns
+        header[name] = {"dtype": "BF16", "shape": [rows, columns], "data_offsets": [start, end]}
+    join_file(path, header, b"")
+    length = path.stat().st_size
+    os.truncate(path, length + end)
+    return length
+
+
+def large_lora(path, state, size):
+    """Gives the length of its header, and the bytes of one of its layers in float32."""
+    layers = layers_of(state, r"\.attn\.")
+    rank = size // len(layers) // (2 * 256 * 2) + 1
+    shapes = {f"{layer}.lora_A.weight": (rank, 256) for layer in layers}
+    return hollow(path, shapes | {f"{layer}.lora_B.weight": (256, rank) for layer in layers}), 2 * rank * 256 * 4
+
+
+@pytest.fixture
+def furthest_read(monkeypatch):
+    """By a file's name, where the furthest read of it ended."""
+    ends, stock = {}, os.preadv
+
+    def preadv(descriptor, buffers, offset):
+        name = Path(os.readlink(f"/proc/self/fd/{descriptor}")).name
+        ends[name] = max(ends.get(name, 0), offset + sum(map(len, buffers)))
+        return stock(descriptor, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    return ends
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "gguf"])
+def test_a_plan_reads_only_the_header_of_a_lora_of_2_gib(stored, flux, wide_flux, tmp_path, cli, furthest_read):
+    state, file = wide_flux[1], tmp_path / "large.safetensors"
+    header, _ = large_lora(file, state, 2 << 30)
+    flags = ["--backend", "diffusers", "--card", "24GB", "--ram", "20GiB", "--lora", file]
+    if stored == "gguf":
+        makers.write_gguf(tmp_path / "dit.gguf", state, makers.in_turn(state, ["Q8_0"]))
+        flags += ["--component", f"transformer={tmp_path / 'dit.gguf'}"]
+    status, text, errors = cli("plan", flux, *flags)
+    assert status == 0, errors
+    assert furthest_read[file.name] == header
+    # Beside a GGUF it takes memory, and the plan knows that.
+    assert bool(re.search(r"transformer .* 2,0\d\d", text)) == (stored == "gguf"), text
+
+
+def test_a_whole_model_that_is_given_as_a_lora_is_refused_from_its_header(flux, tmp_path, furthest_read):
+    header = hollow(file := tmp_path / "whole.safetensors", {"blocks.0.to_q.weight": (1 << 17, 1024)})
+    with pytest.raises(CheckpointError, match=r"not a LoRA.*components"):
+        load_pipeline(flux, loras=[file])
+    assert furthest_read[file.name] == header
+
+
+@pytest.mark.parametrize("mib", by_default([512, 2048], 512))
+def test_a_load_holds_less_than_one_layer_of_a_lora_in_float32(mib, wide_flux, tmp_path):
+    def status(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    def growth(**options):
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+        before = status("VmRSS")
+        loaded(base, "transformer", **options)
+        return status("VmHWM") - before
+
+    (base, state), file = wide_flux, tmp_path / "large.safetensors"
+    _, layer = large_lora(file, state, mib << 20)
+    with mock.patch.object(os, "sched_getaffinity", lambda pid: {0, 1}):  # Each thread has a chunk of its own.
+        growth()
+        assert growth(loras=[file]) - growth() < layer

@@ -30,6 +30,7 @@ from lowvram_init.loading import kernels
 
 pytestmark = pytest.mark.long
 FORMATS = [None, "int8", "fp8", "int8-convrot", "int4", "gguf", "nf4"]
+EACH_FORMAT = [f if f in (None, "int8", "gguf") else pytest.param(f, marks=pytest.mark.exhaustive) for f in FORMATS]
 TO_V = "single_transformer_blocks.0.attn.to_v"
 
 
@@ -89,7 +90,7 @@ def most_miss(format):
     return 0.5 if format in ("int4", "nf4") else 0.2
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", EACH_FORMAT)
 def test_two_scaled_loras_move_the_output_as_diffusers_fusion_does(format, flux, two, formats, without):
     pipeline = load_pipeline(flux, loras=two.option, **formats[format])
     got = latents(pipeline)
@@ -278,7 +279,7 @@ def test_a_source_that_is_not_one_whole_file_is_an_error(flux, two, tmp_path):
             load_pipeline(flux, loras=[source])
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", EACH_FORMAT)
 def test_diffusers_own_methods_work_streamed_as_they_do_resident(format, flux, two, formats):
     def stages(pipeline, placed=lambda pipeline: pipeline):
         """`placed` comes before every call, since weights return to the card after a request."""

@@ -70,7 +70,7 @@ class Adapter(abc.ABC):
 
     def scaled_factors(self, rows: slice, columns: slice, strength: float) -> list[Tensor]:
         first, *others = self.factors(rows, columns, read_values)
-        return [first * (strength * self._scaling), *others]
+        return [first * (strength * self.scaling), *others]
 
     def merged(self, values: Tensor, start: int, strength: float) -> Tensor:
         """`values` are whole rows in float32, from row `start` on."""
@@ -78,7 +78,7 @@ class Adapter(abc.ABC):
         return self.arithmetic.merge(values, self.scaled_factors(rows, columns, strength), rows, columns)
 
     @functools.cached_property
-    def _scaling(self) -> float:
+    def scaling(self) -> float:
         return 1.0 if self.rank is None else self.alpha.scaling(self.rank)
 
     def shape_of(self, role: str) -> tuple[int, ...]:

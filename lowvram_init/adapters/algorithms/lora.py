@@ -5,9 +5,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from lowvram_init.adapters.algorithms.base import ALL, NAMED, Adapter, Reader, register
+from lowvram_init.adapters.algorithms.base import ALL, NAMED, Adapter, Reader, read_values, register
 from lowvram_init.adapters.algorithms.difference import BiasDifference
 from lowvram_init.quant.linear import Arithmetic
+
+_UP_BLOCK, _DOWN_BLOCK = 1 << 21, 1 << 18  # elements
 
 
 def _ending(letter: str, word: str) -> str:
@@ -58,6 +60,21 @@ class Lora(Adapter):
         if self._is_transposed:
             return [down.T[rows], read(self.tensors[self._up], columns).T]
         return [read(self.tensors[self._up], rows), down[ALL, columns]]
+
+    def merged(self, values: Tensor, start: int, strength: float) -> Tensor:
+        """In blocks, since each loading thread would otherwise hold both halves in float32."""
+        if self._is_transposed or "mid" in self.tensors:
+            return super().merged(values, start, strength)
+        result, height = values.clone(), max(1, _UP_BLOCK // self.rank)
+        for top in range(0, len(result), height):
+            rows = result[top : top + height]
+            up = self.tensors[self._up].read_rows(start + top, len(rows))
+            step = max(1, _DOWN_BLOCK // max(rows.shape))
+            for first in range(0, self.rank, step):
+                ranks = slice(first, first + step)
+                down = read_values(self.tensors[self._down], ranks)
+                rows.addmm_(up[ALL, ranks].float(), down, alpha=strength * self.scaling)
+        return result
 
 
 @register

@@ -15,7 +15,8 @@ from lowvram_init.checkpoint.stored import Rows, StoredTensor, as_rows
 
 Converter = Callable[..., Mapping[str, Tensor]]
 aten = torch.ops.aten
-_DIVISIBLE_HEIGHT = 5040  # Any split into ten shares or fewer leaves whole rows.
+# Any split into ten shares or fewer leaves whole rows, and so does cutting off a published model's q, k and v.
+_DIVISIBLE_HEIGHT = 5040 * 64
 _NO_FILE = WeightFile(Path(), 0, download=lambda: None)
 # Classes with no converter of their own, whose original files are laid out as another's.
 _LAID_OUT_AS = {
