@@ -17,6 +17,7 @@ from lowvram_init.errors import CheckpointError
 from lowvram_init.quant.formats import Format
 
 _LARGEST_REMOTE_READ = 16 << 20
+TRANSPOSED = "_transposed"  # This ends the name of a matrix that is the transpose of the one in the model.
 
 
 def as_rows(shape: Sequence[int]) -> tuple[int, int]:
@@ -175,6 +176,13 @@ class StoredTensor:
             return dataclasses.replace(self, shape=tuple(shape), dtype=dtype or self.dtype)
         kind = dtype or self.dtype
         return self.computed(shape, kind, lambda values: values.reshape(-1).view(kind).view(tuple(shape)), self)
+
+    def transposed(self) -> StoredTensor:
+        """The transpose of a matrix. Taking it twice gives the tensor back, and so its format."""
+        if self.compute is torch.t and not self.deltas:
+            return self.parts[0]
+        name = self.name.removesuffix(TRANSPOSED) if self.name.endswith(TRANSPOSED) else self.name + TRANSPOSED
+        return self.computed(self.shape[::-1], self.dtype, torch.t, self).renamed(name)
 
     def as_one(self) -> StoredTensor:
         """Where its runs share a format: the same rows as one tensor in that format, whose parts have the runs."""

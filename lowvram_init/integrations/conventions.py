@@ -53,6 +53,7 @@ def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Mod
         sensitive=frozenset(sensitive) | also_sensitive,
         vocabularies=frozenset(layer for path, layer in layers.items() if path.endswith(_VOCABULARIES)),
         matrices=frozenset(matrix for layer in layers.values() for matrix in _matrices(layer)),
+        transposed=frozenset(matrix for layer in layers.values() for matrix in _matrices(layer) if matrix.dim() == 2),
         runs_beside="controlnet" in (component.name + type(module).__name__).lower(),
         head="lm_head" if model.is_pipeline and component.role is Role.ENCODER and "lm_head" in layers else None,
         activations=activation_traits(component),
@@ -80,5 +81,7 @@ def _matrices(layer: nn.Module) -> list[Tensor]:
     """GPT-2's transposed linear layers, and transformers' stacked experts."""
     name = type(layer).__name__
     if not type(layer).__module__.startswith("transformers.") or not (name == "Conv1D" or name.endswith("Experts")):
+        return []
+    if getattr(layer, "is_transposed", False):  # These experts would get a scale for each input.
         return []
     return [weight for weight in layer.parameters(recurse=False) if weight.dim() == (2 if name == "Conv1D" else 3)]

@@ -12,7 +12,7 @@ import torch
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Location, exported
-from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.checkpoint.stored import TRANSPOSED, StoredTensor
 from lowvram_init.errors import CheckpointError, UnsupportedError
 from lowvram_init.loading import cache_keys, export, staging_folder
 from lowvram_init.model.model import Model, Weight, WeightSlice
@@ -82,6 +82,8 @@ def _open(model: Model, entry: Path, source_key: str) -> Twins | None:
         twins = {}
         for folder, formats in export.formats_of(model).items():
             cached = exported.Export().open(Location(repository, str(folder.relative_to(model.repository.folder))))
+            transposed = [name.removesuffix(TRANSPOSED) for name in formats if name.endswith(TRANSPOSED)]
+            cached = {**cached, **{name + TRANSPOSED: cached[name].transposed() for name in transposed}}
             twins[folder] = {name: cached[name] for name in model.checkpoints[folder]}
             for tensor in cached.values():
                 tensor.file.damage = functools.partial(_discard, entry)

@@ -105,6 +105,7 @@ def _check_streaming(chosen: Mapping[Weight, Kernel], device: torch.device) -> N
 def install_kernels(model: Model, kernels: Mapping[Weight, Kernel]) -> None:
     for weight, kernel in kernels.items():
         for layer in dict.fromkeys(weight.owners.values()):
-            model.linears.use_kernel(layer, QuantizedParameter(kernel, weight.tensor_names, weight.like))
+            parameter = QuantizedParameter(kernel, weight.tensor_names, weight.like, weight.is_transposed)
+            model.linears.use_kernel(layer, parameter)
     for component in model.components:
         guard_state_dicts(component.module)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint
-from lowvram_init.checkpoint.stored import StoredTensor, as_rows
+from lowvram_init.checkpoint.stored import TRANSPOSED, StoredTensor, as_rows
 from lowvram_init.model.activation_traits import ActivationTraits
 from lowvram_init.model.kinds import Role
 from lowvram_init.quant.formats import Format
@@ -87,6 +87,7 @@ class Weight:
     format: Format | None = None
     deltas: tuple[Delta, ...] = ()
     training_only: bool = False  # no inference reads it, so its values do not matter
+    is_transposed: bool = False  # `like` and the slices are [out, in], and its layer's own code reads it as [in, out]
     # As it was built. A quantized weight's tensor has others once it is loaded.
     like: Tensor = field(default=None)  # type: ignore[assignment]
 
@@ -116,7 +117,7 @@ class Weight:
 
     @property
     def checkpoint_names(self) -> list[str]:
-        return list(dict.fromkeys(source.name for source in self.sources)) or [self.name]
+        return list(dict.fromkeys(source.name.removesuffix(TRANSPOSED) for source in self.sources)) or [self.name]
 
     @property
     def padded(self) -> bool:
@@ -149,6 +150,7 @@ class Traits:
     sensitive: frozenset[nn.Module] = frozenset()  # layers to keep unquantized, unless the user includes them
     vocabularies: frozenset[nn.Module] = frozenset()  # embeddings that are only ever called
     matrices: frozenset[Tensor] = frozenset()  # weights of matmuls in layers that are not linear ones
+    transposed: frozenset[Tensor] = frozenset()  # those of them that are [in, out]
     runs_beside: bool = False  # a DiT that runs in each step as well as the main one
     side_layers: frozenset[nn.Module] = frozenset()  # a DiT's that only the prompt or the timestep goes through
     head: str | None = None  # a layer whose output pipelines seldom read

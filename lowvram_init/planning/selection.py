@@ -8,6 +8,7 @@ from lowvram_init.errors import OptionError
 from lowvram_init.model.groups import block_of, blocks
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, Weight
+from lowvram_init.model.transposed import with_transposed
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.stored_formats import stored_formats
 from lowvram_init.quant.formats import Format
@@ -17,6 +18,7 @@ _EXPORT_AGAIN = "Leave the option out, or export the original model again."
 
 def assign_formats(model: Model, options: Options) -> Model:
     """The model with a format on each weight that is to be quantized, or is stored so."""
+    model = with_transposed(model, {w for c in model.components for w in _to_transpose(model, c, options)})
     formats: dict[Weight, Format] = {}
     for component in model.components:
         if _is_final(component):
@@ -27,6 +29,20 @@ def assign_formats(model: Model, options: Options) -> Model:
             if format and (model.linears.is_linear(weight.layer) or not format.needs_whole_layer):
                 formats[weight] = format
     return model.with_weights(lambda weight: dataclasses.replace(weight, format=formats.get(weight)))
+
+
+def _to_transpose(model: Model, component: Component, options: Options) -> Iterator[Weight]:
+    """The [in, out] weights that are to be quantized, or that an export holds transposed."""
+    if not component.traits.transposed:
+        return
+    asked = dict(_candidates(model, component, options))
+    for weight in component.weights:
+        if weight.tensor not in component.traits.transposed or weight.is_transposed or len(weight.sources) != 1:
+            continue
+        format = asked.get(weight)
+        is_made = format and not format.needs_whole_layer and not _matching(options.ignore, component, weight)
+        if is_made or weight.sources[0].transposed().format:
+            yield weight
 
 
 def _candidates(model: Model, component: Component, options: Options) -> Iterator[tuple[Weight, Format]]:

@@ -24,6 +24,7 @@ class QuantizedParameter(NamedTuple):
     kernel: Kernel
     names: tuple[str, ...]  # the plain parameters that hold it, its own name first
     like: Tensor  # on the meta device: its true shape and dtype
+    is_transposed: bool = False  # the layer's own code expects the transpose of that
 
 
 # Each takes a weight or an input, an adapter's factors, and the rows and columns of the change that those are for.
@@ -112,15 +113,18 @@ class QuantizedLayer(nn.Module):
         super().__setattr__(name, value)
 
     def _decoded(self, name: str) -> Tensor:
-        kernel, _, like = self.quantized[name]
+        kernel, _, like, is_transposed = self.quantized[name]
         values = kernel.format.decode_layer(self.stored(name), like.shape[-1], like.dtype).view(like.shape)
         values = _with_side_adapters(values, self)
         down, up = (self._parameters.get(own) for own in BRANCH)
-        return values if down is None or up is None else values + up.to(like.dtype) @ down.to(like.dtype)
+        if down is not None and up is not None:
+            values = values + up.to(like.dtype) @ down.to(like.dtype)
+        return values.T if is_transposed else values
 
     def _lazily_decoded(self, name: str) -> Tensor:
-        (kernel, _, like), codes = self.quantized[name], self.stored(name)[0]
-        lazy = LazyTensor.like(like, codes.device, lambda: self._decoded(name), _READ_ONLY)
+        kernel, _, like, is_transposed = self.quantized[name]
+        codes = self.stored(name)[0]
+        lazy = LazyTensor.like(like.T if is_transposed else like, codes.device, lambda: self._decoded(name), _READ_ONLY)
         vars(lazy).update(_is_param=True, held_in=codes)
 
         def expert(index: int) -> Tensor:
@@ -177,7 +181,7 @@ class QuantizedEmbedding(QuantizedLayer, nn.Embedding):
             return super().forward(input)
         if side_adapters(self):
             return F.embedding(input, self._decoded("weight"))
-        kernel, _, like = self.quantized["weight"]
+        kernel, _, like, _ = self.quantized["weight"]
         rows = [tensor.index_select(0, input.reshape(-1)) for tensor in self.stored()]
         values = kernel.format.decode(rows, like.dtype).view(*input.shape, self.embedding_dim)
         down, up = (self._parameters.get(name) for name in BRANCH)

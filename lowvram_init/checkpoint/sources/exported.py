@@ -12,7 +12,7 @@ from lowvram_init.checkpoint.files import WeightFile
 from lowvram_init.checkpoint.header import DTYPES, parse_header
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources.base import Checkpoint, Location, Source, register
-from lowvram_init.checkpoint.stored import StoredTensor, as_rows
+from lowvram_init.checkpoint.stored import TRANSPOSED, StoredTensor, as_rows
 from lowvram_init.errors import CheckpointError, first_line
 from lowvram_init.quant.formats import FP8, INT8, Format
 from lowvram_init.quant.formats.base import described
@@ -74,6 +74,8 @@ class Export(Source):
                 if [part and (part.shape, part.dtype) for part in parts] != specs:
                     raise CheckpointError(f"{file.path} is damaged: {name!r} has no matching scales. {_EXPORT_AGAIN}")
                 tensors[name] = StoredTensor.quantized(name, shape, format, [part for part in parts if part])
+                if name.endswith(TRANSPOSED):
+                    tensors[name.removesuffix(TRANSPOSED)] = tensors.pop(name).transposed()
             for name, shape in json.loads(header.metadata.get(_ABSENT, "{}")).items():
                 tensors[name] = StoredTensor.absent(name, shape, file, str(file.path))
         except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
