@@ -59,10 +59,10 @@ def formats_of(model: Model) -> dict[Path, dict[str, Format]]:
 
 def _in_fusion_order(model: Model, tensors: Mapping[str, StoredTensor]) -> list[StoredTensor]:
     own = {tensor.identity for tensor in tensors.values()}
-    groups = {}
+    groups: dict[str, list[str]] = {}
     for weight in model.weights():
-        names = [source.name for source in weight.sources]
-        groups |= {source.name: names for source in weight.sources if source.identity in own}
+        fused = [source.name for source in weight.sources]
+        groups |= {source.name: fused for source in weight.sources if source.identity in own}
     ordered: dict[str, StoredTensor] = {}
     for name in (*groups, *tensors):
         group = groups.get(name, [name])

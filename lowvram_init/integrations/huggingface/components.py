@@ -13,6 +13,7 @@ from lowvram_init.checkpoint.stored import Rows, StoredTensor
 from lowvram_init.errors import CheckpointError, OptionError, UnsupportedError, first_line
 from lowvram_init.integrations.huggingface import converters, encoder_names
 from lowvram_init.integrations.huggingface.loras import LoraSet
+from lowvram_init.integrations.huggingface.markers import without_markers
 from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.planning.options import Lora
 
@@ -58,6 +59,7 @@ def open_checkpoints(
             if twice := sorted(found.keys() & tensors.keys()):
                 raise OptionError(f"{source} and another source of {target.name} both hold {twice[0]!r}. Name one.")
             tensors |= found
+        tensors = without_markers(tensors, repository, subfolder, target.class_name)
         replaced[subfolder] = _adapted(tensors, target, " and ".join(sources))
     changes = LoraSet(repository, loras, only, plan_only) if loras else None
     return CheckpointSet(repository, plan_only, replaced, changes)

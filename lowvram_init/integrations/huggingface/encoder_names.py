@@ -1,7 +1,7 @@
-"""A text encoder's tensors under transformers' names, from ComfyUI's or llama.cpp's."""
+"""A text encoder's tensors under transformers' names, from ComfyUI's, OpenCLIP's or llama.cpp's."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
@@ -41,6 +41,15 @@ _T5 = (
     (r"enc\.blk\.(\d+)\.ffn_up", r"encoder.block.\1.layer.1.DenseReluDense.wi_1"),
     (r"enc\.blk\.(\d+)\.ffn_down", r"encoder.block.\1.layer.1.DenseReluDense.wo"),
 )  # fmt: skip
+# OpenCLIP's names, which the second encoder of an SDXL checkpoint has.
+_OPEN_CLIP = (
+    ("token_embedding", "embeddings.token_embedding"), ("positional_embedding", "embeddings.position_embedding"),
+    ("ln_final", "final_layer_norm"), ("text_projection", "text_projection"),
+    (r"transformer\.resblocks\.(\d+)\.ln_([12])", r"encoder.layers.\1.layer_norm\2"),
+    (r"transformer\.resblocks\.(\d+)\.attn\.(\w+_proj)", r"encoder.layers.\1.self_attn.\2"),
+    (r"transformer\.resblocks\.(\d+)\.mlp\.c_fc", r"encoder.layers.\1.mlp.fc1"),
+    (r"transformer\.resblocks\.(\d+)\.mlp\.c_proj", r"encoder.layers.\1.mlp.fc2"),
+)  # fmt: skip
 # By `model_type`. For other families llama.cpp also permutes rows or shifts norms, which names do not show.
 _GGUF_NAMES = dict.fromkeys(("qwen2", "qwen3", "qwen2_5_vl", "qwen3_vl"), _QWEN) | dict.fromkeys(("t5", "umt5"), _T5)
 _DEEPSTACK = re.compile(r"(?<=^v\.deepstack\.)\d+")
@@ -55,14 +64,35 @@ def rename(checkpoint: Checkpoint, expected: Collection[str], model_type: str) -
     """Tensors that the model does not have keep their own names."""
     known = {without_wrappers(name): name for name in expected}
     renamed: Checkpoint = {}
+    rules: Sequence[tuple[str, str]] = _GGUF_NAMES.get(model_type, ())
+    if model_type == "clip_text_model" and "model.positional_embedding" in checkpoint:
+        checkpoint, rules = _open_clip_layers(checkpoint), _OPEN_CLIP
     for name, stored in _with_vision_parts_joined(checkpoint).items():
         layer, _, leaf = name.rpartition(".")
-        rules = _GGUF_NAMES.get(model_type, ())
         spellings = [f"{found.expand(to)}.{leaf}" for rule, to in rules if (found := re.fullmatch(rule, layer))]
         own = next((known[one] for one in (without_wrappers(name), *spellings) if one in known), name)
         own = name if own in renamed else own  # two files with one tensor: the audit names the second
         renamed[own] = stored.renamed(own)
     return renamed
+
+
+def _open_clip_layers(checkpoint: Checkpoint) -> Checkpoint:
+    """OpenCLIP fuses q, k and v, and has two bare matrices in place of layers, with the projection transposed."""
+    tensors = {}
+    for full_name, stored in checkpoint.items():
+        name = full_name.removeprefix("model.")
+        layer, _, leaf = name.partition(".in_proj_")
+        if leaf and stored.shape and stored.shape[0] % 3 == 0:
+            rows = stored.shape[0] // 3
+            for index, part in enumerate("qkv"):
+                tensors[f"{layer}.{part}_proj.{leaf}"] = StoredTensor.joined(name, [Rows(stored, index * rows, rows)])
+        elif name == "text_projection" and len(stored.shape) == 2:
+            tensors["text_projection.weight"] = stored.transposed()
+        elif name == "positional_embedding":
+            tensors["positional_embedding.weight"] = stored
+        else:
+            tensors[name] = stored
+    return tensors
 
 
 def _with_vision_parts_joined(checkpoint: Mapping[str, StoredTensor]) -> Checkpoint:

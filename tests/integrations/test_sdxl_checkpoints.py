@@ -1,0 +1,57 @@
+"""What an SDXL checkpoint holds beside its UNet's weights: OpenCLIP's names, and marks of how it was trained."""
+
+import re
+import shutil
+
+import pytest
+import torch
+from checkpoints import edit_json
+from safetensors.torch import load_file, save_file
+
+from lowvram_init import CheckpointError, load
+
+pytestmark = pytest.mark.long
+UNET = "unet/diffusion_pytorch_model.safetensors"
+OPEN_CLIP = {
+    r"^text_model\.": "", r"^embeddings\.position_embedding\.weight": "positional_embedding", r"^embeddings\.": "",
+    "final_layer_norm": "ln_final", r"^encoder\.layers": "transformer.resblocks", "self_attn": "attn",
+    "layer_norm": "ln_", "fc1": "c_fc", "fc2": "c_proj",
+}  # fmt: skip
+
+
+def test_the_second_encoder_loads_from_open_clips_names(families, tmp_path):
+    tensors = {}
+    for name, tensor in load_file(families["sdxl"] / "text_encoder_2/model.safetensors").items():
+        for pattern, to in OPEN_CLIP.items():
+            name = re.sub(pattern, to, name)
+        tensors[name] = tensor + torch.rand_like(tensor)
+    for name in [name for name in tensors if ".q_proj." in name]:
+        parts = [tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        tensors[name.replace("q_proj.", "in_proj_")] = torch.cat(parts)
+    tensors["text_projection"] = tensors.pop("text_projection.weight").T.contiguous()
+    save_file({f"conditioner.embedders.1.model.{name}": t for name, t in tensors.items()}, tmp_path / "xl.safetensors")
+
+    model = load(families["sdxl"], subfolder="text_encoder_2", weights=tmp_path / "xl.safetensors", device="cpu")
+    attention = next(layer for name, layer in model.named_modules() if name.endswith("layers.1.self_attn"))
+    fused = torch.cat([attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight])
+    assert torch.equal(fused, tensors["transformer.resblocks.1.attn.in_proj_weight"])
+    assert torch.equal(model.text_projection.weight, tensors["text_projection"].T)
+
+
+@pytest.mark.parametrize(
+    ("marker", "header", "setting"),
+    [
+        ("v_pred", {}, {"prediction_type": "v_prediction"}),
+        ("ztsnr", {}, {"rescale_betas_zero_snr": True}),
+        (None, {"modelspec.predict_key": "v"}, {"prediction_type": "v_prediction"}),
+        (None, {"modelspec.prediction_type": "v"}, {"prediction_type": "v_prediction"}),
+    ],
+)
+def test_a_marked_unet_loads_only_under_a_scheduler_that_agrees(marker, header, setting, families, tmp_path):
+    base, file = shutil.copytree(families["sdxl"], tmp_path / "base"), tmp_path / "tune.safetensors"
+    state = load_file(base / UNET)
+    save_file(state | ({marker: torch.zeros(0)} if marker else {}), file, header)
+    with pytest.raises(CheckpointError, match=rf"tune\.safetensors is marked .* has \"{min(setting)}\""):
+        load(base, subfolder="unet", weights=file, unused=["v_pred", "ztsnr"])
+    edit_json(base / "scheduler/scheduler_config.json", **setting)
+    assert torch.equal(load(base, subfolder="unet", weights=file, device="cpu").conv_in.weight, state["conv_in.weight"])
