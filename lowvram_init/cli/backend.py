@@ -23,7 +23,7 @@ from lowvram_init.system import device as devices
 
 
 def import_worker(target: Target) -> None:
-    """A backend's platform plugins may bring the card ittarget."""
+    """A backend's platform plugins may bring the card itself."""
     if target.uses_omni and "vllm_omni.diffusion.worker" not in sys.modules:
         with status("Importing vLLM-Omni"):
             in_process.import_worker()
@@ -69,5 +69,4 @@ def _prepared_by_diffusers(target: Target, plan_only: bool) -> tuple[Any, Loader
 
 def inventory(target: Target) -> Inventory:
     with prepared(target, plan_only=True) as (_, loader, planned):
-        assert planned.skeleton is not None
         return planned.inventory or take_inventory(planned.skeleton, loader.options, loader.runtime)

@@ -44,7 +44,10 @@ def as_text(comparison: Comparison) -> str:
         names = [f"{card.gigabytes:g} GB", card.name, *[""] * len(_LINES)]
         rows += [[""] * len(rows[0]), *map(list, zip(names, _LINES, *columns, strict=False))]
         if AUTO in row:
-            rows += [["", name, *[""] * (len(row) - 1), chosen] for name, chosen in row[AUTO].choice.formats.items()]
+            choice = row[AUTO].choice
+            for name, format in choice.formats.items():
+                chosen = f"{format} + include" if name in choice.included else format
+                rows.append(["", name, *[""] * (len(row) - 1), chosen])
     return table(rows, left=2)
 
 
@@ -53,10 +56,10 @@ def _cell(cell: Forecast) -> list[str]:
     if not plan.fits:
         return [f"no: the {'host' if plan.fits_card else 'card'}", _gib(plan.host_bytes), "-", "-", "-"]
     effect = {Effect.NONE: "none", Effect.ROUNDING: "rounding", Effect.PIXELS: "VAE tiles"}[plan.effect]
-    request = plan.request and dataclasses.replace(plan.request, references=0)
+    size = str(dataclasses.replace(plan.request, references=0)) if plan.request else "yes"
     moved = _gib(plan.step_bytes + plan.spill)
     host = _gib(plan.host_bytes) + (" + disk" if plan.overflow_bytes else "")
-    return [str(request or "yes"), host, effect, moved, cell.seconds_in_words or "-"]
+    return [size, host, effect, moved, cell.seconds_in_words or "-"]
 
 
 def _gib(size: int) -> str:

@@ -25,18 +25,28 @@ class Forecast:
         return explain.as_json(self.plan) | {
             "card": self.card and str(self.card),
             "formats": dict(self.choice.formats),
+            "include": list(self.choice.include),
             "reasons": dict(self.choice.reasons),
             "estimated_step_seconds": self.seconds and [round(seconds, 3) for seconds in self.seconds],
         }
 
     @property
     def seconds_in_words(self) -> str:
-        return " to ".join(f"{s:.{2 if s < 1 else 1 if s < 10 else 0}f}" for s in self.seconds or ())
+        return " to ".join(map(_rounded, self.seconds or ()))
+
+
+def _rounded(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds:.2f}"
+    if seconds < 10:
+        return f"{seconds:.1f}"
+    return f"{seconds:.0f}"
 
 
 def forecast(
     inventory: Inventory, options: Options, budget: Budget, card: Card | None, capability: Capability | None
 ) -> Forecast:
     choice = choose_formats(inventory, options, budget, capability)
+    inventory = inventory.including(choice.included)
     plan = inventory.plan(choice.formats, budget, options)
     return Forecast(card, choice, plan, inventory.step_seconds(choice.formats, plan, card) if card else None)

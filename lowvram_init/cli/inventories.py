@@ -28,7 +28,12 @@ _LIBRARIES = ("torch", "diffusers", "transformers", "peft", "gguf", "vllm", "vll
 
 
 class StoredInventory:
-    """One file for each model and set of options. It can always be made again, so any trouble with it is a miss."""
+    """One file for each model and set of options. It can always be made again, so any trouble with it is a miss.
+
+    The file's name is a digest of the model and of the options that change its sizes. Inside, a fingerprint covers
+    the model's files, the libraries' releases, our own source and the stored values. So a changed model replaces its
+    old entry, and a damaged entry is never believed.
+    """
 
     def __init__(self, target: Target) -> None:
         self._path = user_cache() / "plans" / f"{_digest(_subject(target))}.json"
@@ -100,7 +105,9 @@ def _as_json(inventory: Inventory) -> dict[str, Any]:
 
     def variant(own: Variant) -> dict[str, Any]:
         groups = {grain.name: [group(size) for size in sizes] for grain, sizes in own.groups.items()}
-        return vars(own) | {"groups": groups, "work": own.work and dataclasses.asdict(own.work)}
+        work = dataclasses.asdict(own.work) if own.work else None
+        included = variant(own.included) if own.included else None
+        return vars(own) | {"groups": groups, "work": work, "included": included}
 
     return vars(inventory) | {
         "variants": {name: {f: variant(v) for f, v in own.items()} for name, own in inventory.variants.items()},
@@ -125,7 +132,12 @@ def _from_json(data: dict[str, Any]) -> Inventory:
 
     def variant(own: dict[str, Any]) -> Variant:
         groups = {Grain[grain]: [group(size) for size in sizes] for grain, sizes in own["groups"].items()}
-        return dataclasses.replace(Variant(**own), groups=groups, work=own["work"] and work(own["work"]))
+        return dataclasses.replace(
+            Variant(**own),
+            groups=groups,
+            work=work(own["work"]) if own["work"] else None,
+            included=variant(own["included"]) if own["included"] else None,
+        )
 
     savers = {saver.name: saver for saver in SAVERS}
     rebuilt: dict[str, Any] = {

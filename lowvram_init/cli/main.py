@@ -34,9 +34,11 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ignore", action="append", metavar="GLOB", help="layers to leave unquantized; repeatable")
     parser.add_argument("--include", action="append", metavar="GLOB", help="kept layers to quantize too; repeatable")
     parser.add_argument(
-        "--component", action="append", metavar="NAME=SOURCE",
+        "--component",
+        action="append",
+        metavar="NAME=SOURCE",
         help="take a component's weights from a file, a folder or the Hub; repeatable",
-    )  # fmt: skip
+    )
     parser.add_argument("--lora", action="append", metavar="SOURCE[:SCALE]", help="a LoRA to add; repeatable")
     parser.add_argument("--unused", action="append", metavar="GLOB", help="stored tensors to leave out; repeatable")
     parser.add_argument("--backend", choices=("omni", "diffusers"), help="default: omni where it is installed")

@@ -23,7 +23,7 @@ from lowvram_init.offload import loaded_models
 from lowvram_init.offload.savers.memory_saver import MemorySaver
 from lowvram_init.planning import selection
 from lowvram_init.planning.activations import ActivationEstimator
-from lowvram_init.planning.auto import choose_formats
+from lowvram_init.planning.auto import Choice, choose_formats
 from lowvram_init.planning.budget import Budget
 from lowvram_init.planning.device_budget import find_budget
 from lowvram_init.planning.estimator import make_estimator
@@ -48,8 +48,8 @@ class LoadPlan:
     estimator: ActivationEstimator | None  # None for a single model
     savers: Sequence[MemorySaver]
     through_cache: bool  # the weights will come from a cache entry
-    grain: Grain = Grain.BLOCKS
-    skeleton: Model | None = None  # as it was before it had formats
+    grain: Grain
+    skeleton: Model  # as it was before `plan_load` gave it formats
     inventory: Inventory | None = None  # where the formats were left to us
 
     @property
@@ -77,9 +77,9 @@ def plan_load(model: Model, options: Options, runtime: RuntimeConfig) -> LoadPla
     budget = find_budget(options, runtime.device, ranks=runtime.ranks, plan_only=runtime.plan_only, evictable=evictable)
     if options.quantization.automatic:
         inventory = take_inventory(skeleton, options, runtime)
-        choice = choose_formats(inventory, options, budget, devices.capability(runtime.device))
-        formats = runtime.agree({name: choice.formats[name] for name in choice.reasons})
-        options = dataclasses.replace(options, quantization=options.quantization.resolved(formats))
+        choice = _agreed(choose_formats(inventory, options, budget, devices.capability(runtime.device)), runtime)
+        quantization = options.quantization.resolved(choice.formats)
+        options = dataclasses.replace(options, quantization=quantization, include=options.include + choice.include)
         model = selection.assign_formats(skeleton, options).with_notes(*choice.sentences())
     model = _with_remarks(with_branches(model), options, runtime.device)
     through_cache = options.cache_dir is not None and cache.can_hold(model)
@@ -89,13 +89,21 @@ def plan_load(model: Model, options: Options, runtime: RuntimeConfig) -> LoadPla
 
 
 def place(model: Model, options: Options, runtime: RuntimeConfig, budget: Budget, through_cache: bool) -> LoadPlan:
-    estimator, savers = make_estimator(model) if model.is_pipeline else None, usable_savers(model, runtime)
+    estimator = make_estimator(model) if model.is_pipeline else None
+    savers = usable_savers(model, runtime)
     requests = options.requests(estimator.usual_requests()) if estimator else ()
     sizes = functools.cache(functools.partial(Sizer(runtime, through_cache).groups, model.components))
     grain, plan = choose_grain(
         lambda grain: make_plan(list(sizes(grain).values()), budget, runtime.mode, estimator, requests, savers)
     )
-    return LoadPlan(model, plan, sizes(grain), budget, estimator, savers, through_cache, grain)
+    return LoadPlan(model, plan, sizes(grain), budget, estimator, savers, through_cache, grain, skeleton=model)
+
+
+def _agreed(choice: Choice, runtime: RuntimeConfig) -> Choice:
+    """The first rank's choice, for the components that were left to us."""
+    formats = runtime.agree({name: choice.formats[name] for name in choice.reasons})
+    included = runtime.agree({name: choice.formats[name] for name in choice.included})
+    return Choice(formats, runtime.agree(choice.reasons), list(included))
 
 
 def _refuse_conflicts(model: Model, options: Options) -> None:
@@ -107,5 +115,7 @@ def _refuse_conflicts(model: Model, options: Options) -> None:
 
 def _with_remarks(model: Model, options: Options, device: torch.device) -> Model:
     saving = sum(include_saving(model, component, options, device) for component in model.components)
-    advice = include_advice(saving, saving and sum(final_bytes(w, device) for w in model.weights()))
-    return model.with_notes(*(note for c in model.components for note in selection.remarks(model, c, options)), *advice)
+    notes = [note for component in model.components for note in selection.remarks(model, component, options)]
+    if saving:
+        notes += include_advice(saving, sum(final_bytes(weight, device) for weight in model.weights()))
+    return model.with_notes(*notes)

@@ -19,5 +19,5 @@ class RuntimeConfig:
     first_blocks_stay: bool = False  # for a cache that reaches into a block from outside it
     expandable_segments: bool = True  # False for a feature that they break
     plan_only: bool = False  # perhaps for another machine
-    # Gives every rank the first one's formats. Each sees its own free memory, so their choices could differ.
+    # Gives every rank the first one's value. Each sees its own free memory, so `auto`'s choices could differ.
     agree: Callable[[Mapping[str, str]], Mapping[str, str]] = dict

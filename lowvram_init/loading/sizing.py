@@ -14,9 +14,9 @@ from lowvram_init.model.kinds import Grain, Role
 from lowvram_init.model.model import Component, Model, Weight
 from lowvram_init.offload.savers import find_savers
 from lowvram_init.offload.savers.memory_saver import MemorySaver
-from lowvram_init.planning import selection
+from lowvram_init.planning import auto, selection
 from lowvram_init.planning.estimator import find_work, make_estimator, widened_layer
-from lowvram_init.planning.inventory import Inventory, Variant
+from lowvram_init.planning.inventory import Inventory, Variant, is_worth_including
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.quantization import NONE, Quantization
@@ -27,7 +27,11 @@ from lowvram_init.quant.formats import FORMATS
 
 
 class Sizer:
-    """Remembers each weight's sizes, since several ways to group them are tried."""
+    """Turns a model's groups of weights into the plain sizes that the planner works on.
+
+    Finding which of a weight's bytes can stay in a file is slow, and several ways to group the weights are tried, so
+    each weight's sizes are remembered.
+    """
 
     def __init__(self, runtime: RuntimeConfig, through_cache: bool) -> None:
         self._runtime, self._through_cache = runtime, through_cache
@@ -56,8 +60,11 @@ class Sizer:
         """In all, and what a file can stand in for."""
         if weight not in self._known:
             size = final_bytes(weight, self._runtime.device)
-            is_cached = self._through_cache and weight.format
-            self._known[weight] = size, size if is_cached else sum(r.nbytes for r in file_ranges(weight) if r)
+            if self._through_cache and weight.format:
+                mappable = size
+            else:
+                mappable = sum(part.nbytes for part in file_ranges(weight) if part)
+            self._known[weight] = size, mappable
         return self._known[weight]
 
 
@@ -83,17 +90,21 @@ def include_saving(model: Model, component: Component, options: Options, device:
 def take_inventory(model: Model, options: Options, runtime: RuntimeConfig) -> Inventory:
     """`model` has no formats yet."""
     variants: dict[str, dict[str, Variant]] = {component.name: {} for component in model.components}
-    accepted, quantizable = [], {}
+    accepted, quantizable = [], set()
     for name in (NONE, *FORMATS):
         asked = dataclasses.replace(options, quantization=Quantization.parse(name))
         chosen = selection.assign_formats(model, asked)
-        accepted += [name] if _is_accepted(chosen, asked) else []
-        chosen = with_branches(chosen)
-        sizer = Sizer(runtime, through_cache=options.cache_dir is not None and name != NONE)
+        if _is_accepted(chosen, asked):
+            accepted.append(name)
         for component in chosen.components:
-            variants[component.name][name] = _variant(chosen, component, asked, sizer, runtime.device)
             if any(weight.format and not weight.is_stored_quantized for weight in component.weights):
-                quantizable[component.name] = True
+                quantizable.add(component.name)
+        found = _variants(chosen, asked, runtime)
+        # Whoever gives `include` has chosen the layers, so `auto` adds none.
+        if name in auto.FORMATS and not options.include:
+            found = _with_included(found, model, asked, runtime)
+        for component_name, variant in found.items():
+            variants[component_name][name] = variant
     return Inventory(
         variants,
         quantizable=[name for name in variants if name in quantizable],
@@ -115,12 +126,31 @@ def _is_accepted(chosen: Model, options: Options) -> bool:
     return True
 
 
-def _variant(model: Model, component: Component, options: Options, sizer: Sizer, device: torch.device) -> Variant:
-    groups: Mapping[Grain, list[GroupSize]] = {g: list(sizer.groups([component], g).values()) for g in Grain}
-    return Variant(
-        groups,
-        widened_layer=widened_layer(model, component),
-        include_saving=include_saving(model, component, options, device),
-        work=find_work(model, component, options.kernel) if component.role is Role.DIT else None,
-        notes=selection.remarks(model, component, options),
-    )
+def _variants(chosen: Model, options: Options, runtime: RuntimeConfig) -> dict[str, Variant]:
+    """By component. `chosen` has its formats."""
+    model = with_branches(chosen)
+    sizer = Sizer(runtime, through_cache=options.cache_dir is not None and bool(options.quantization))
+    variants = {}
+    for component in model.components:
+        variants[component.name] = Variant(
+            groups={grain: list(sizer.groups([component], grain).values()) for grain in Grain},
+            widened_layer=widened_layer(model, component),
+            include_saving=include_saving(model, component, options, runtime.device),
+            work=find_work(model, component, options.kernel) if component.role is Role.DIT else None,
+            notes=selection.remarks(model, component, options),
+        )
+    return variants
+
+
+def _with_included(
+    variants: Mapping[str, Variant], model: Model, options: Options, runtime: RuntimeConfig
+) -> dict[str, Variant]:
+    """Each variant gets its sizes under `include` too, where that saves enough to be worth the risk to quality."""
+    variants = dict(variants)
+    worthwhile = [name for name, own in variants.items() if is_worth_including(own.include_saving, own.nbytes)]
+    if worthwhile:
+        options = dataclasses.replace(options, include=("*",))
+        included = _variants(selection.assign_formats(model, options), options, runtime)
+        for name in worthwhile:
+            variants[name] = dataclasses.replace(variants[name], included=included[name])
+    return variants

@@ -44,7 +44,11 @@ class Activations:
 
 @dataclass(frozen=True)
 class ActivationEstimator:
-    """The sizes of a pipeline that decide its activations. Every field is a plain number, so it can be stored."""
+    """The sizes of a pipeline that decide its activations. Every field is a plain number, so it can be stored.
+
+    A request's size gives its tokens and pixels. Each phase's peak is then a count of the tensors that are alive at
+    once, times their size for that many tokens or pixels, times a margin for the allocator.
+    """
 
     dit_width: int = 0  # bytes of one token's hidden state
     dit_widest: int = 0  # and of its widest intermediate

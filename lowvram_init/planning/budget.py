@@ -18,7 +18,11 @@ _VRAM, _UTILIZATION = "the vram option", "--gpu-memory-utilization"
 
 @dataclass(frozen=True)
 class Budget:
-    """The bytes that a load may use, and where each figure comes from."""
+    """The bytes that a load may use, and where each figure comes from.
+
+    `card` leaves out a reserve. Where that is the default one, a plan may take up to `spare` bytes of it back, and then
+    carries the `widened` budget in place of the one that was found.
+    """
 
     card: int | None  # weights and requests together; None where the model runs on the CPU
     host: int

@@ -122,18 +122,21 @@ def of_generation(capability: Capability) -> Card:
 def parse_card(text: str) -> Card:
     """A name, a name and a size, or a size alone, which stands for a typical card with that much memory."""
     size = _SIZE.search(text.lower())
-    name, gigabytes = _SIZE.sub("", text.lower()), float(size[1]) if size else 0
+    name = _SIZE.sub("", text.lower())
+    gigabytes = float(size[1]) if size else 0
     if gigabytes and not _key(name):
         nearest = min(TYPICAL, key=lambda card: abs(card.gigabytes - gigabytes))
         return dataclasses.replace(nearest, gigabytes=gigabytes)
-    if not (cards := named(name)):
+    cards = named(name)
+    if not cards:
         names = {_key(card.name): card.name for card in CARDS}
         close = difflib.get_close_matches(_key(name), names, n=3, cutoff=0.4) if _key(name) else []
         like = f"The nearest names are {', '.join(names[key] for key in close)}. " if close else ""
         raise OptionError(
             f"--card {text!r} is not a card that lowvram knows. {like}For any other, give its size: 12GB."
         )
-    if not (sized := [card for card in cards if gigabytes in (0, card.gigabytes)]):
+    sized = [card for card in cards if gigabytes in (0, card.gigabytes)]
+    if not sized:
         sizes = " or ".join(f"{card.gigabytes:g}GB" for card in cards)
         raise OptionError(f"--card {text!r}: the {cards[0].name} has {sizes}. Give one of those, or a size alone.")
     return sized[0]

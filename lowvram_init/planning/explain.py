@@ -100,7 +100,8 @@ def verdict(plan: Plan) -> str:
     if not plan.fits:
         return refusal(plan)
     catches = [f"only up to about {plan.request}"] if plan.smaller_than_usual else []
-    if moved := plan.step_bytes + plan.spill:
+    moved = plan.step_bytes + plan.spill
+    if moved:
         catches.append(f"{mib(moved)} must cross the bus in each step")
     return f"It fits, but {', and '.join(catches)}." if catches else "It fits."
 
@@ -108,38 +109,51 @@ def verdict(plan: Plan) -> str:
 def summary(plan: Plan) -> list[str]:
     """What was chosen, in a few lines."""
     parts = [f"{name} in {own['format']} ({own['place']})" for name, own in _components(plan).items()]
-    moved = f"For {plan.request}, {mib(plan.step_bytes + plan.spill)} moves to the card in each step."
-    savers = [saver.sentence(plan.request) for saver in plan.savers] if plan.request else []
-    return [f"Serving {'; '.join(parts)}.", *([" ".join([moved, *savers])] if plan.request else [])]
+    lines = [f"Serving {'; '.join(parts)}."]
+    if plan.request:
+        moved = f"For {plan.request}, {mib(plan.step_bytes + plan.spill)} moves to the card in each step."
+        lines.append(" ".join([moved, *(saver.sentence(plan.request) for saver in plan.savers)]))
+    return lines
 
 
 def refusal(plan: Plan) -> str:
     """What is needed, what there is, and what would help."""
-    budget, reasons = plan.budget, []
-    quantize = [] if any(item.quantized for item in plan.places) else ["set the quantization to auto"]
-    if not plan.fits_card and budget.card is not None:
-        cures = list(quantize)
-        if plan.mode is Mode.WHOLE:
-            cures.append("let blocks stream, as load_pipeline and the server do")
-        elif not plan.smaller_than_usual:
-            cures.append("plan for a smaller size")
-        if budget.is_described:
-            cures += ["set a smaller reserve"] if budget.reserve else []
-        elif budget.card_source != FREE_MEMORY:
-            cures.append(f"raise {budget.card_source}")
-        else:
-            cures += ["free the card", "set a smaller reserve"] if budget.reserve else ["free the card"]
-        estimate = f"an estimated {mib(plan.activations[plan.tightest])} to {plan.tightest} a {plan.request} request"
-        parts = f" ({mib(plan.weights[plan.tightest])} of weights, {estimate})"
-        reasons.append(
-            f"It does not fit the card: it needs {mib(plan.least_card)}{parts if plan.request else ''}, and there are "
-            f"{mib(budget.card)} ({budget.card_origin}). What would help: {'; '.join(cures) or 'a smaller model'}."
-        )
+    cures = [] if any(item.quantized for item in plan.places) else ["set the quantization to auto"]
+    reasons = []
+    if not plan.fits_card:
+        reasons.append(_card_refusal(plan, [*cures, *_card_cures(plan)]))
     if not plan.fits_host:
-        cures = [*quantize, "set cache_dir, or serve a folder from `lowvram export`, so that weights stay in files"]
-        cures += [f"leave out {plan.mode.value}"] if plan.mode.is_preset else []
+        cures.append("set cache_dir, or serve a folder from `lowvram export`, so that weights stay in files")
+        if plan.mode.is_preset:
+            cures.append(f"leave out {plan.mode.value}")
         reasons.append(
-            f"It does not fit the host: it needs {mib(plan.bytes_in(Place.HOST))}, and there are {mib(budget.host)} "
-            f"({budget.host_source}). What would help: {'; '.join(cures)}."
+            f"It does not fit the host: it needs {mib(plan.bytes_in(Place.HOST))}, and there are "
+            f"{mib(plan.budget.host)} ({plan.budget.host_source}). What would help: {'; '.join(cures)}."
         )
     return "\n".join(reasons)
+
+
+def _card_refusal(plan: Plan, cures: list[str]) -> str:
+    need, phase = mib(plan.least_card), plan.tightest
+    if plan.request:
+        estimate = f"an estimated {mib(plan.activations[phase])} to {phase} a {plan.request} request"
+        need += f" ({mib(plan.weights[phase])} of weights, {estimate})"
+    return (
+        f"It does not fit the card: it needs {need}, and there are {mib(plan.budget.card or 0)} "
+        f"({plan.budget.card_origin}). What would help: {'; '.join(cures) or 'a smaller model'}."
+    )
+
+
+def _card_cures(plan: Plan) -> list[str]:
+    budget, cures = plan.budget, []
+    if plan.mode is Mode.WHOLE:
+        cures.append("let blocks stream, as load_pipeline and the server do")
+    elif not plan.smaller_than_usual:
+        cures.append("plan for a smaller size")
+    if not budget.is_described:
+        if budget.card_source != FREE_MEMORY:
+            return [*cures, f"raise {budget.card_source}"]
+        cures.append("free the card")
+    if budget.reserve:
+        cures.append("set a smaller reserve")
+    return cures

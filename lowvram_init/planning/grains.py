@@ -4,27 +4,35 @@ from collections.abc import Callable
 
 from lowvram_init.model.kinds import Grain
 from lowvram_init.planning.layouts import Mode
-from lowvram_init.planning.plan import Place, Plan
+from lowvram_init.planning.plan import Plan
 from lowvram_init.planning.turns import transit_bytes
 
-_MOST_IN_TRANSIT = 4  # the buffers may take one part in this many of the card
+_MOST_IN_TRANSIT = 4  # blocks are bulky if their buffers would take more than one part in this many of the weights
 
 
 def choose_grain(plan_with: Callable[[Grain], Plan]) -> tuple[Grain, Plan]:
-    """Inner blocks where the outer ones are large against the budget, and layers only to avoid a refusal."""
+    """Whole blocks, unless a finer split avoids a refusal or a smaller request.
+
+    Bulky blocks, such as a UNet's, are also split into their inner ones wherever that gives a better plan. What is
+    bulky does not depend on the budget, or a larger card would go back to the larger buffers and move more.
+    """
     grain, plan = Grain.BLOCKS, plan_with(Grain.BLOCKS)
-    if plan.mode is Mode.WHOLE or (card := plan.budget.card) is None:
+    if plan.mode is Mode.WHOLE or plan.budget.card is None:
         return grain, plan
-    for finer in (Grain.INNER_BLOCKS, Grain.LAYERS):
-        is_bulky = finer is Grain.INNER_BLOCKS and _buffer_bytes(plan) > card // _MOST_IN_TRANSIT
-        if not is_bulky and plan.fits and not plan.smaller_than_usual:
-            continue
-        other = plan_with(finer)
-        is_leaner = is_bulky and _buffer_bytes(other) < _buffer_bytes(plan)
-        if other.shortfall < plan.shortfall or (is_leaner and other.shortfall == plan.shortfall):
-            grain, plan = finer, other
+    finer = [Grain.INNER_BLOCKS, Grain.LAYERS]
+    if _is_bulky(plan):
+        inner = plan_with(finer.pop(0))
+        if inner.cost < plan.cost:
+            grain, plan = Grain.INNER_BLOCKS, inner
+    for other_grain in finer:
+        if plan.fits and not plan.smaller_than_usual:
+            break
+        other = plan_with(other_grain)
+        if other.shortfall < plan.shortfall:
+            grain, plan = other_grain, other
     return grain, plan
 
 
-def _buffer_bytes(plan: Plan) -> int:
-    return transit_bytes(i.nbytes for i, place in plan.places.items() if i.kind.streams and place is not Place.CARD)
+def _is_bulky(plan: Plan) -> bool:
+    buffers = transit_bytes(item.nbytes for item in plan.places if item.kind.streams)
+    return buffers * _MOST_IN_TRANSIT > sum(item.nbytes for item in plan.places)

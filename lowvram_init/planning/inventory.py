@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from lowvram_init.model.kinds import Grain, Role
@@ -32,6 +32,7 @@ class Variant:
     include_saving: int = 0  # what `include` could still save
     work: Work | None = None  # of a DiT
     notes: Sequence[str] = ()
+    included: Variant | None = None  # with the kept layers quantized too, where `auto` may choose that
 
     @property
     def role(self) -> Role:
@@ -44,7 +45,11 @@ class Variant:
 
 @dataclass(frozen=True)
 class Inventory:
-    """Plain values throughout, so that it can be stored."""
+    """Each component's groups in each format and at each granularity, and what requests need beside them.
+
+    A plan takes one variant of each component, so any mixture of formats can be tried without building the model
+    again. The values are plain throughout, so that it can be stored.
+    """
 
     variants: Mapping[str, Mapping[str, Variant]]  # by component, and by the format that is asked for
     quantizable: Sequence[str]  # the components whose format can be chosen
@@ -59,6 +64,13 @@ class Inventory:
     def formats(self, quantization: Quantization) -> dict[str, str]:
         return {name: quantization.format_name(name) for name in self.quantizable}
 
+    def including(self, components: Collection[str]) -> Inventory:
+        """As if `include` named all the layers of these components."""
+        variants = dict(self.variants)
+        for name in components:
+            variants[name] = {format: variant.included or variant for format, variant in variants[name].items()}
+        return dataclasses.replace(self, variants=variants)
+
     def plan(self, formats: Formats, budget: Budget, options: Options) -> Plan:
         variants, estimator = self._chosen(formats), self.estimator_for(formats)
         requests = options.requests(estimator.usual_requests()) if estimator else ()
@@ -66,7 +78,8 @@ class Inventory:
 
         def plan_with(grain: Grain) -> Plan:
             groups = [group for variant in variants for group in variant.groups[grain]]
-            groups = [dataclasses.replace(group, best_mapped=True) for group in groups] if is_cached else groups
+            if is_cached:
+                groups = [dataclasses.replace(group, best_mapped=True) for group in groups]
             return make_plan(groups, budget, self.mode, estimator, requests, self.savers)
 
         return choose_grain(plan_with)[1]
@@ -100,7 +113,11 @@ class Inventory:
         )
 
 
+def is_worth_including(saving: int, total: int) -> bool:
+    return saving > total / 10
+
+
 def include_advice(saving: int, total: int) -> list[str]:
-    if saving <= total / 10:
+    if not is_worth_including(saving, total):
         return []
     return [f'"include": ["*"] would save {mib(saving)} more, by also quantizing the layers that are kept for quality.']

@@ -28,13 +28,19 @@ class Largest(NamedTuple):
             return "No request larger than the planned one is expected to fit."
         text = f"Largest request (estimate): {self.request}"
         if self.untiled != self.request:
-            text += f" with VAE tiles, and {self.untiled} without" if self.untiled else " with VAE tiles"
-        return text + (f"; up to {self.references} reference images at the planned size." if self.references else ".")
+            text += " with VAE tiles"
+            if self.untiled:
+                text += f", and {self.untiled} without"
+        if self.references:
+            text += f"; up to {self.references} reference images at the planned size"
+        return f"{text}."
 
 
 def find_largest(plan: Plan, estimator: ActivationEstimator, savers: Sequence[Saver]) -> Largest:
-    assert plan.request is not None
-    planned, widest = dataclasses.replace(plan.request, references=0), plan.budget.widened(plan.budget.spare)
+    if plan.request is None:
+        return Largest(None, None, None)
+    planned = dataclasses.replace(plan.request, references=0)
+    widest = plan.budget.widened(plan.budget.spare)
 
     def last_that_fits(requests: Sequence[Request], usable: Sequence[Saver], budget: Budget = widest) -> Request | None:
         def is_too_large(request: Request) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -25,22 +27,19 @@ class Mode(enum.Enum):
 
 
 class Layout(NamedTuple):
-    """One such way."""
+    """One such way: the first groups of an order of eviction are off the card, and the others stay on it."""
 
     order: Sequence[GroupSize]
     evicted: int  # this many of `order` are off the card between requests
     weights: PhaseBytes  # the least that each phase then has on the card
+    host: int = 0  # the least that the host then holds, with all mapped that can be
 
     @property
     def offloaded(self) -> Sequence[GroupSize]:
         return self.order[: self.evicted]
 
-
-def by_component(items: Iterable[GroupSize]) -> list[int]:
-    totals = {"": 0}
-    for item in items:
-        totals[item.component] = totals.get(item.component, 0) + item.nbytes
-    return list(totals.values())
+    def peak(self, activations: PhaseBytes) -> int:
+        return max(map(operator.add, self.weights, activations))
 
 
 def find_layouts(items: Sequence[GroupSize], mode: Mode) -> list[list[Layout]]:
@@ -51,18 +50,30 @@ def find_layouts(items: Sequence[GroupSize], mode: Mode) -> list[list[Layout]]:
     turns = find_turns(items)
 
     def along(order: Sequence[GroupSize]) -> list[Layout]:
-        changes = enumerate(weights_by_eviction(turns, (), order))
-        return [Layout(order, count, PhaseBytes(*(total + size for size in sizes))) for count, sizes in changes]
+        hosts = itertools.accumulate((item.nbytes - item.mappable for item in order), initial=0)
+        layouts = []
+        for count, (changes, host) in enumerate(zip(weights_by_eviction(turns, (), order), hosts, strict=True)):
+            weights = PhaseBytes(*(total + change for change in changes))
+            layouts.append(Layout(order, count, weights, host))
+        return layouts
 
     once, steps, idle, last = _tiers(items)
-    if mode.is_preset:
-        trunks = sorted(idle + last, key=lambda item: item.role is Role.VAE)
-        always_off = once + steps + [t for t in trunks if mode is Mode.CPU_OFFLOAD and t.role is not Role.VAE]
-        layouts = along(once + steps + trunks)[len(always_off) :]
-        return [layouts, layouts[:1]]
-    trunks_last, trunks_early = along(once + steps + idle + last), along(once + idle + steps + last)
-    # The third keeps every trunk on the card, for a host that has no room for them.
-    return [trunks_last, trunks_early, trunks_last[: len(once) + len(steps) + 1]]
+    if not mode.is_preset:
+        return [along(once + steps + idle + last), along(once + idle + steps + last)]
+    trunks = sorted(idle + last, key=lambda item: item.role is Role.VAE)
+    always_off = len(once) + len(steps)
+    if mode is Mode.CPU_OFFLOAD:
+        always_off += sum(trunk.role is not Role.VAE for trunk in trunks)
+    return [along(once + steps + trunks)[always_off:]]
+
+
+def leanest(layouts: Iterable[Layout]) -> list[Layout]:
+    """Those that no other beats in every phase. What fits beside any of the layouts fits beside one of these."""
+    kept: list[Layout] = []
+    for layout in sorted(layouts, key=lambda layout: sum(layout.weights)):
+        if not any(all(map(operator.le, other.weights, layout.weights)) for other in kept):
+            kept.append(layout)
+    return kept
 
 
 def _spread(index: int) -> float:
@@ -80,8 +91,8 @@ def _tiers(items: Sequence[GroupSize]) -> tuple[list[GroupSize], ...]:
             ranks[item] = (item.kind is not Kind.TABLE, -_spread(seen[item.component]))  # tables cost nothing there
     blocks = sorted(ranks, key=ranks.__getitem__)
     trunks = sorted((item for item in items if item.kind is Kind.TRUNK), key=lambda item: item.role is Role.VAE)
-    return tuple(
-        [item for item in groups if (item.role is Role.DIT) == in_steps]
-        for groups in (blocks, trunks)
-        for in_steps in (False, True)
-    )
+    once = [item for item in blocks if item.role is not Role.DIT]
+    steps = [item for item in blocks if item.role is Role.DIT]
+    idle = [item for item in trunks if item.role is not Role.DIT]
+    last = [item for item in trunks if item.role is Role.DIT]
+    return once, steps, idle, last

@@ -1,24 +1,28 @@
-"""Budgets and sizes in, a place for every group out. Pure: no I/O and no tensors."""
+"""Budgets and sizes in, a place for every group out. Pure: no I/O and no tensors.
+
+More memory is never worse. The requests, savers and layouts to choose from do not depend on the budgets, which only
+rule some of them out, and the best of the rest is taken. So a larger card or host can only add better choices.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lowvram_init.model.kinds import Kind, Role
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.budget import PAGES, Budget
-from lowvram_init.planning.layouts import Layout, Mode, by_component, find_layouts
+from lowvram_init.planning.layouts import Layout, Mode, find_layouts, leanest
 from lowvram_init.planning.request import Phase, PhaseBytes, Request
 from lowvram_init.planning.savers import Effect, Saver, choose, reduced
-from lowvram_init.planning.turns import GroupSize, find_turns, lay_out
+from lowvram_init.planning.turns import GroupSize, Turn, find_turns, lay_out
 from lowvram_init.system.sizes import MIB
 
 _MOST_SLACK = 256 * MIB
-_RESERVE_STEP = 16 * MIB
-_USUAL_STEPS = 20
 _NOTHING = PhaseBytes()
 
 
@@ -32,7 +36,12 @@ class Place(enum.Enum):
 
 @dataclass(frozen=True)
 class Plan:
-    """A place for every group, and what each phase of a request takes of the budgets."""
+    """A place for every group, and what each phase of a request takes of the budgets.
+
+    A group that is off the card comes back in one of two ways. It is `restored` for as long as its component runs, or
+    it is streamed through two buffers each time that it is called. A plan that does not fit is the one that comes
+    nearest, so that a refusal can say what is needed.
+    """
 
     mode: Mode
     budget: Budget
@@ -46,14 +55,17 @@ class Plan:
     least_card: int = 0  # the smallest budget that could serve `request`
     eviction_order: Sequence[GroupSize] = ()  # the groups that can leave the card
     smaller_than_usual: bool = False
+    step_bytes: int = 0  # the weights that cross the bus in each denoising step, in which only one main DiT runs
 
     def bytes_in(self, place: Place, items: Iterable[GroupSize] | None = None) -> int:
         total = 0
         for item in self.places if items is None else items:
-            if self.places[item] is Place.FILE:
-                total += {Place.FILE: item.mappable, Place.HOST: item.nbytes - item.mappable}.get(place, 0)
-            elif self.places[item] is place:
-                total += item.nbytes
+            home = self.places[item]
+            mapped = item.mappable if home is Place.FILE else 0
+            if place is Place.FILE:
+                total += mapped
+            elif place is home or (place is Place.HOST and home is Place.FILE):
+                total += item.nbytes - mapped
         return total
 
     @property
@@ -80,7 +92,8 @@ class Plan:
     @property
     def disk_bytes(self) -> int:
         """The part of the spill that the host has no room for."""
-        return self.spill and min(self.spill, max(0, self.bytes_in(Place.HOST) + self.spill - self.budget.host))
+        room = max(0, self.budget.host - self.bytes_in(Place.HOST))
+        return max(0, self.spill - room)
 
     @property
     def overflow_bytes(self) -> int:
@@ -89,17 +102,8 @@ class Plan:
         return self.disk_bytes + sum(item.mappable for item in mapped if item.kind is not Kind.TABLE)
 
     @property
-    def step_bytes(self) -> int:
-        """The weights that cross the bus in each denoising step. Of the main DiTs, only one runs in a step."""
-        if self.budget.card is None:
-            return 0
-        streamed = [item for item in self._offloaded() if item.role is Role.DIT and item not in self.restored]
-        beside = sum(item.nbytes for item in streamed if item.runs_beside)
-        return beside + max(by_component(item for item in streamed if not item.runs_beside))
-
-    @property
     def once_bytes(self) -> int:
-        """And those that cross it once in a request."""
+        """The weights that cross the bus once in a request."""
         if self.budget.card is None:
             return 0
         once = (item for item in self._offloaded() if item.role is not Role.DIT or item in self.restored)
@@ -124,8 +128,15 @@ class Plan:
     @property
     def shortfall(self) -> tuple[bool, bool, int]:
         """Lower is better: whether it fails to fit, and then how small a request it serves."""
-        request = self.request if self.fits else None
-        return not self.fits, not self.fits_card, -(request.width * request.height * request.frames if request else 0)
+        pixels = 0
+        if self.fits and self.request:
+            pixels = self.request.width * self.request.height * self.request.frames
+        return not self.fits, not self.fits_card, -pixels
+
+    @property
+    def cost(self) -> tuple[object, ...]:
+        """Lower is better, among plans for one budget. Each term counts only where those before it are equal."""
+        return self.shortfall, -self.budget.reserve, _harshness(self), self.step_bytes, self.once_bytes
 
     def _offloaded(self) -> list[GroupSize]:
         return [item for item, place in self.places.items() if place is not Place.CARD]
@@ -137,7 +148,7 @@ def _with_slack(need: int) -> int:
 
 
 def _without_slack(card: int) -> int:
-    return max(card * 50 // 51, card - _MOST_SLACK)
+    return max((card * 50 + 49) // 51, card - _MOST_SLACK)
 
 
 def usable(card: int) -> int:
@@ -157,91 +168,150 @@ def make_plan(
     on_host = Plan(mode, budget, dict.fromkeys(items, Place.HOST))
     if budget.card is None:
         return _with_files_mapped(on_host)
-    orders = find_layouts(items, mode)
+    layouts = [layout for order in find_layouts(items, mode) for layout in order]
+    if estimator is None:
+        needs = [_Need(on_host)]
+    else:
+        requests = requests or estimator.usual_requests()
+        needs = [_Need(on_host, estimator, request, savers, request is not requests[0]) for request in requests]
 
-    def along(layouts: Sequence[Layout], spare: int) -> Plan:
-        plan, leanest = dataclasses.replace(on_host, budget=budget.widened(spare)), _leanest(layouts).weights
-        if estimator is None:
-            return _placed(dataclasses.replace(plan, least_card=max(leanest)), layouts)
-        return _placed(_with_request(plan, leanest, estimator, requests or estimator.usual_requests(), savers), layouts)
-
-    def taking(spare: int) -> Plan:
-        return min((along(layouts, spare) for layouts in orders), key=_cost)
-
-    widest = taking(budget.spare)
-    if budget.gaps and not widest.fits_host:  # weights may fit into them after all
-        return make_plan(items, dataclasses.replace(budget, gaps=0), mode, estimator, requests, savers)
-    # The reserve shrinks, by as little as will do, before a load is refused or planned for a smaller request.
-    for spare in range(0, budget.spare if widest.fits else 0, _RESERVE_STEP):
-        plan = taking(spare)
-        if plan.fits and plan.request == widest.request and plan.least_card + PAGES <= budget.card + spare:
-            return plan
-    return widest
+    # The host comes first, since a request or a saver that needs more evicted than it can hold is no choice at all.
+    held = [layout for layout in layouts if layout.host <= budget.host]
+    lean = leanest(held)
+    for need in needs if held else ():
+        least = need.least(lean)
+        if least.least_card <= budget.card + budget.spare:
+            # The reserve shrinks, by as little as will do, before a load is refused or planned for a smaller request.
+            taken = min(budget.spare, max(0, least.least_card + PAGES - budget.card))
+            return _with_best_layout(need.mildest(least, lean, budget.widened(taken)), held)
+    return _refused(needs, layouts, budget.widened(budget.spare))
 
 
-def _cost(plan: Plan) -> tuple[object, ...]:
-    if not plan.fits:
-        return plan.shortfall, plan.bytes_in(Place.HOST) if plan.fits_card else plan.least_card
-    moved = _USUAL_STEPS * (plan.step_bytes + plan.spill) + plan.once_bytes
-    return plan.shortfall, plan.effect, -plan.activations.decode, moved  # the third keeps tiles large
+class _Need(NamedTuple):
+    """What one request needs of the card under each set of savers. Its plans have no layout yet."""
+
+    blank: Plan
+    estimator: ActivationEstimator | None = None
+    request: Request | None = None
+    savers: Sequence[Saver] = ()
+    smaller_than_usual: bool = False
+
+    def least(self, layouts: Sequence[Layout]) -> Plan:
+        """With every saver that helps, at full strength."""
+        return self._within(_NOTHING, layouts)
+
+    def mildest(self, least: Plan, layouts: Sequence[Layout], budget: Budget) -> Plan:
+        """Savers come in only where even the leanest of the `layouts` leaves too little room."""
+        card = budget.card or 0
+        plans = [least]
+        for layout in layouts:
+            room = PhaseBytes(*(_without_slack(card) - size for size in layout.weights))
+            plans.append(self._within(room, layouts))
+        mildest = min((plan for plan in plans if plan.least_card <= card), key=_harshness)
+        return dataclasses.replace(mildest, budget=budget)
+
+    def _within(self, room: PhaseBytes, layouts: Sequence[Layout]) -> Plan:
+        plan = self.blank
+        if self.estimator is not None and self.request is not None:
+            activations = self.estimator.activations(self.request)
+            chosen = choose(self.savers, activations, self.request, room)
+            plan = dataclasses.replace(
+                plan,
+                request=self.request,
+                savers=chosen,
+                activations=reduced(activations, self.request, chosen).phases,
+                spill=sum(saver.host_bytes(activations) for saver in chosen),
+                smaller_than_usual=self.smaller_than_usual,
+            )
+        return dataclasses.replace(plan, least_card=min(_card_needed(plan, layout) for layout in layouts))
 
 
-def _leanest(layouts: Sequence[Layout]) -> Layout:
-    return min(layouts, key=lambda layout: sum(layout.weights))
+def _harshness(plan: Plan) -> tuple[int, ...]:
+    """The second term keeps tiles large, and the last prefers fewer savers in the steps."""
+    return plan.effect, -plan.activations.decode, plan.spill, -plan.activations.denoise
 
 
-def _with_request(
-    plan: Plan,
-    weights: PhaseBytes,
-    estimator: ActivationEstimator,
-    requests: Sequence[Request],
-    savers: Sequence[Saver],
-) -> Plan:
-    """The first request that fits. Savers come in only where even the leanest `weights` leave too little room."""
-    room = PhaseBytes(*(_without_slack(plan.budget.card or 0) - size for size in weights))
-    for request in requests:
-        activations = estimator.activations(request)
-        chosen = choose(savers, activations, request, room)
-        needs = reduced(activations, request, chosen).phases
-        option = dataclasses.replace(
-            plan,
-            request=request,
-            savers=chosen,
-            activations=needs,
-            spill=sum(saver.host_bytes(activations) for saver in chosen),
-            least_card=_with_slack(_peak(weights, needs)),
-            smaller_than_usual=request is not requests[0],
-        )
-        if option.fits_card:
-            break
-    return option
+def _card_needed(plan: Plan, layout: Layout) -> int:
+    peak = layout.peak(plan.activations)
+    return _with_slack(peak) if plan.request else peak
 
 
-def _peak(weights: PhaseBytes, activations: PhaseBytes) -> int:
-    return max(weights[phase] + activations[phase] for phase in Phase)
+def _refused(needs: Sequence[_Need], layouts: Sequence[Layout], budget: Budget) -> Plan:
+    """The first request that the card could serve, with the least on the host. Failing that, the least on the card."""
+    lean = leanest(layouts)
+    for need in needs:
+        plan = dataclasses.replace(need.least(lean), budget=budget)
+        if plan.fits_card:
+            fitting = [layout for layout in layouts if _card_needed(plan, layout) <= (budget.card or 0)]
+            return _placed(plan, min(fitting, key=lambda layout: layout.host))
+    return _placed(plan, min(layouts, key=lambda layout: layout.peak(plan.activations)))
 
 
-def _placed(plan: Plan, layouts: Sequence[Layout]) -> Plan:
-    """What every phase has room for stays on the card. The denoiser's turn gets as much more as fits."""
-    most = usable((plan.budget.card or 0) - plan.budget.gaps)
-    layout = min(layouts, key=lambda layout: max(most, _peak(layout.weights, plan.activations)))
+def _most(budget: Budget) -> int:
+    return usable((budget.card or 0) - budget.gaps)
+
+
+def _with_best_layout(plan: Plan, layouts: Sequence[Layout]) -> Plan:
+    """Of the layouts that fit, the one that moves the fewest bytes in a step, and then the fewest in a request."""
+    # The gaps and the allocator's last pages are filled only as far as no layout can do without them.
+    limit = max(_most(plan.budget), min(layout.peak(plan.activations) for layout in layouts))
+    fitting = [layout for layout in layouts if layout.peak(plan.activations) <= limit]
+    turns = [turn for turn in find_turns(plan.places) if turn.phase is Phase.DENOISE]
+    total = sum(item.nbytes for item in plan.places)
+
+    def moved(layout: Layout) -> tuple[int, int]:
+        off = layout.offloaded
+        room = _room(plan, total - sum(item.nbytes for item in off), Phase.DENOISE)
+        step = max((lay_out(turn, off, room).streamed_bytes for turn in turns), default=0)
+        return step, sum(item.nbytes for item in off if item.kind is not Kind.TABLE)
+
+    return _placed(plan, min(_worth_trying(fitting, turns), key=moved))
+
+
+def _worth_trying(layouts: Sequence[Layout], turns: Sequence[Turn]) -> Iterator[Layout]:
+    """Evicting one more group is of use only if some denoiser runs without it. Otherwise it just comes back."""
+    yield layouts[0]
+    for before, layout in itertools.pairwise(layouts):
+        is_next = layout.order is before.order and layout.evicted == before.evicted + 1
+        if not is_next or any(layout.order[before.evicted].component not in turn.components for turn in turns):
+            yield layout
+
+
+def _room(plan: Plan, resident: int, phase: Phase) -> int:
+    """What a turn may bring to the card."""
+    if plan.mode is Mode.LAYERWISE_OFFLOAD:
+        return 0
+    return _most(plan.budget) - resident - plan.activations[phase]
+
+
+def _placed(plan: Plan, layout: Layout) -> Plan:
+    """What the layout does not evict stays on the card. The denoiser's turn gets as much more as fits."""
     places = dict.fromkeys(plan.places, Place.CARD) | dict.fromkeys(layout.offloaded, Place.HOST)
-    plan = dataclasses.replace(plan, places=places, weights=layout.weights)
-    if plan.mode is not Mode.WHOLE:
-        resident, restored = plan.bytes_in(Place.CARD), set()
-        weights = PhaseBytes(resident, resident, resident)
-        for turn in find_turns(places):
-            room = 0 if plan.mode is Mode.LAYERWISE_OFFLOAD else most - resident - plan.activations[turn.phase]
-            own = lay_out(turn, layout.offloaded, room)
-            restored.update(own.restored)
-            weights = weights.changed(turn.phase, max(weights[turn.phase], resident + own.nbytes))
-        plan = dataclasses.replace(plan, weights=weights, restored=frozenset(restored), eviction_order=layout.order)
+    resident = sum(item.nbytes for item, place in places.items() if place is Place.CARD)
+    weights = PhaseBytes(resident, resident, resident)
+    restored: set[GroupSize] = set()
+    step_bytes = 0
+    for turn in find_turns(places):
+        own = lay_out(turn, layout.offloaded, _room(plan, resident, turn.phase))
+        restored.update(own.restored)
+        weights = weights.changed(turn.phase, max(weights[turn.phase], resident + own.nbytes))
+        if turn.phase is Phase.DENOISE:
+            step_bytes = max(step_bytes, own.streamed_bytes)
+    plan = dataclasses.replace(
+        plan,
+        places=places,
+        weights=weights,
+        restored=frozenset(restored),
+        eviction_order=layout.order,
+        step_bytes=step_bytes,
+    )
     return _with_files_mapped(plan)
 
 
 def _with_files_mapped(plan: Plan) -> Plan:
     """Some files are made to be mapped. Others are mapped only as far as the host is too small."""
-    places, excess = dict(plan.places), plan.bytes_in(Place.HOST) + plan.spill - plan.budget.host
+    places = dict(plan.places)
+    excess = plan.bytes_in(Place.HOST) + plan.spill - plan.budget.host
     for item in sorted(places, key=lambda item: (not item.best_mapped, item.role is Role.DIT)):
         if places[item] is Place.HOST and item.mappable and (item.best_mapped or excess > 0):
             places[item] = Place.FILE

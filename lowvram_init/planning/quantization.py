@@ -18,7 +18,11 @@ BUILT_IN = ("fp8", "int4", "int8", "int8-convrot")  # any other name is looked u
 
 @dataclass(frozen=True)
 class Quantization:
-    """The format for every DiT and text encoder, and the exceptions by component."""
+    """The format for every DiT and text encoder, and the exceptions by component.
+
+    A component gets the format of the longest key that its name starts with, or else the default. `auto` stands as
+    int8 until `resolved` puts the chosen formats in its place, so that the options can be checked before the choice.
+    """
 
     default: str | Format | None = None  # a torchao config has no name, and is held as a format
     components: Mapping[str, str | Format | None] = field(default_factory=dict)

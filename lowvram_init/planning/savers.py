@@ -29,7 +29,12 @@ _EFFECTS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Saver(abc.ABC):
-    """A way to run one request in less card memory, at one strength. Its fields are plain values."""
+    """A way to run one request in less card memory, at one strength.
+
+    This half is arithmetic: `reduced` says what a request needs with the saver, which lets the planner choose among
+    savers with no model at hand. Savers of one name are strengths of each other, and a request has at most one of
+    them. The fields are plain values, so that an inventory can store them.
+    """
 
     name: ClassVar[str]
     effect: ClassVar[Effect]
@@ -73,10 +78,14 @@ def choose(savers: Sequence[S], activations: Activations, request: Request, room
         return sum(max(0, need - most) for need, most in zip(needs, room, strict=True))
 
     chosen = tuple(saver for saver in savers if saver.always_on)
-    ladder = _ladder(savers, activations, request)
-    for saver in ladder:
-        if excess(_with(chosen, saver)) < excess(chosen):
-            chosen = _with(chosen, saver)
+    left = excess(chosen)
+    for saver in _ladder(savers, activations, request):
+        more = _with(chosen, saver)
+        after = excess(more) if left else 0
+        if after < left:
+            chosen, left = more, after
+    if left:
+        return chosen
     for saver in chosen:  # a later one may have made it needless
         milder = [_with(chosen, level) for level in savers[: savers.index(saver)] if level.name == saver.name]
         if not any(level.always_on for level in savers if level.name == saver.name):

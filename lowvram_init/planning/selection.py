@@ -47,7 +47,8 @@ def _to_transpose(model: Model, component: Component, options: Options) -> Itera
 
 def _candidates(model: Model, component: Component, options: Options) -> Iterator[tuple[Weight, Format]]:
     """What is quantized unless it is ignored."""
-    if not _is_final(component) and (asked := options.quantization.format(component.name)):
+    asked = options.quantization.format(component.name)
+    if asked and not _is_final(component):
         for weight in _quantizable(model, component):
             if weight.layer not in component.traits.sensitive or _matching(options.include, component, weight):
                 yield weight, asked
@@ -67,7 +68,8 @@ def remarks(model: Model, component: Component, options: Options) -> list[str]:
         return []
     if _is_final(component):
         return [f"{component.name} is quantized already, and stays as it is stored."]
-    if (part := _out_of_reach(model, component)) > 0.5:
+    part = _out_of_reach(model, component)
+    if part > 0.5:
         return [f"{component.name}: {part:.0%} of it is not linear layers in blocks, and cannot be quantized."]
     return []
 
@@ -102,9 +104,11 @@ def _quantizable(model: Model, component: Component) -> Iterator[Weight]:
 
 def left_out(model: Model, component: Component, options: Options) -> Iterator[tuple[Weight, Format]]:
     """The weights that `include` could still add, with the format that each would get."""
-    asked = None if _is_final(component) else options.quantization.format(component.name)
-    for weight in _quantizable(model, component) if asked else ():
-        format = asked and asked.fitted(weight.like.shape[-1])
+    asked = options.quantization.format(component.name)
+    if not asked or _is_final(component):
+        return
+    for weight in _quantizable(model, component):
+        format = asked.fitted(weight.like.shape[-1])
         if format and not weight.format and not _matching(options.ignore, component, weight):
             yield weight, format
 
@@ -123,7 +127,9 @@ def _refuse_changes_to_exports(model: Model, options: Options) -> None:
     if all(map(is_exported, model.components)) and (options.ignore or options.include):
         option = "ignore" if options.ignore else "include"
         raise OptionError(f"{name} is an export, so {option} cannot change its layers. {_EXPORT_AGAIN}")
-    for component in filter(is_exported, model.components) if options.quantization else ():
+    if not options.quantization:
+        return
+    for component in filter(is_exported, model.components):
         asked = options.quantization.format(component.name)
         held = {own.name for w in component.weights if w.format for own, _ in w.format.segments(0)}
         is_named = options.quantization.names(component.name) and not options.quantization.is_automatic(component.name)
@@ -150,7 +156,8 @@ def _refuse_idle_options(model: Model, options: Options) -> None:
             raise OptionError(
                 f"The {option} option chooses layers to quantize, but no quantization was given. Add one."
             )
-        if unmatched := [pattern for pattern in patterns if pattern not in matched]:
+        unmatched = [pattern for pattern in patterns if pattern not in matched]
+        if unmatched:
             examples = (f"{c.name}.{w.checkpoint_names[0]}" for c in model.components for w in _quantizable(model, c))
             raise OptionError(
                 f"The {option} pattern {unmatched[0]!r} matches no layer that would be quantized. Patterns are globs "

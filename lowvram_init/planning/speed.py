@@ -62,8 +62,10 @@ class Work:
         seconds = 0.0
         for layers in self.layers:
             kernel = layers.kernel(card)
-            arithmetic = (kernel and kernel.arithmetic) or layers.dtype
-            decoded = (layers.weights + layers.side_weights) * kernel.decode_traffic if kernel else 0
+            arithmetic, decoded = layers.dtype, 0.0
+            if kernel:
+                arithmetic = kernel.arithmetic or layers.dtype
+                decoded = (layers.weights + layers.side_weights) * kernel.decode_traffic
             seconds += 2 * tokens * layers.weights / card.operations(arithmetic) / machine.arithmetic
             seconds += decoded / card.memory_speed / machine.memory
         return seconds

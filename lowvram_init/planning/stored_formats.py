@@ -1,7 +1,6 @@
 """Which weights of a quantized checkpoint keep their stored format. The others are decoded as they are read."""
 
 import itertools
-from collections.abc import Sequence
 
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import OptionError
@@ -25,24 +24,24 @@ def stored_formats(model: Model, component: Component) -> dict[Weight, Format]:
         looked_up = all(owner in component.traits.vocabularies and model.linears.is_table(owner) for owner in owners)
         whole = weight.is_filled_by_rows and not weight.padded and len(weight.sources) == len(weight.slices)
         if weight.is_stored_quantized and whole and (weight in linears or (looked_up and len(weight.slices) == 1)):
-            formats[weight] = _format_of(weight.slices)
+            formats[weight] = _format_of(weight)
     return formats
 
 
-def _format_of(slices: Sequence[WeightSlice]) -> Format:
-    runs = [(_own_format(slices[0]), slices[0].box.rows)]
-    for before, part in itertools.pairwise(slices):
-        format = _own_format(part)
-        if format == runs[-1][0] and _can_share_tensors(before, part):
+def _format_of(weight: Weight) -> Format:
+    """Every slice of the weight comes from a file."""
+    parts = list(zip(weight.slices, weight.sources, strict=True))
+    runs = [(_own_format(*parts[0]), weight.slices[0].box.rows)]
+    for (before, above), (part, source) in itertools.pairwise(parts):
+        format = _own_format(part, source)
+        if format == runs[-1][0] and _can_share_tensors(before, above, part, source):
             runs[-1] = (format, runs[-1][1] + part.box.rows)
         else:
             runs.append((format, part.box.rows))
     return runs[0][0] if len(runs) == 1 else Stacked(tuple(runs))
 
 
-def _own_format(part: WeightSlice) -> Format:
-    source = part.source
-    assert isinstance(source, StoredTensor)
+def _own_format(part: WeightSlice, source: StoredTensor) -> Format:
     format = source.format or Cast.of(source.dtype)
     if part.box.columns % format.column_multiple or part.source_column % format.column_multiple:
         raise OptionError(
@@ -52,10 +51,8 @@ def _own_format(part: WeightSlice) -> Format:
     return format
 
 
-def _can_share_tensors(upper: WeightSlice, lower: WeightSlice) -> bool:
+def _can_share_tensors(upper: WeightSlice, above: StoredTensor, lower: WeightSlice, below: StoredTensor) -> bool:
     """Parts that lie apart in their file get tensors of their own, so that each can stay mapped."""
-    above, below = upper.source, lower.source
-    assert isinstance(above, StoredTensor) and isinstance(below, StoredTensor)
     if above.file.trusted or not upper.has_whole_rows:  # an export's layers keep their documented tensors
         return True
     row_bytes = (above.parts or [above])[0].nbytes // above.shape[0]

@@ -37,13 +37,15 @@ class Turn(NamedTuple):
 def find_turns(items: Iterable[GroupSize]) -> list[Turn]:
     parts = {item.component: item for item in items if item.role in _PHASES}
     beside = frozenset(name for name, item in parts.items() if item.role is Role.DIT and item.runs_beside)
-    turns = [
-        Turn(_PHASES[item.role], frozenset([name, *(beside if item.role is Role.DIT else ())]))
-        for name, item in parts.items()
-        if name not in beside
-    ]
-    has_main = any(turn.phase is Phase.DENOISE for turn in turns)
-    return turns if has_main or not beside else [*turns, Turn(Phase.DENOISE, beside)]
+    turns = []
+    for name, item in parts.items():
+        if item.role is not Role.DIT:
+            turns.append(Turn(_PHASES[item.role], frozenset([name])))
+        elif name not in beside:
+            turns.append(Turn(Phase.DENOISE, beside | {name}))
+    if beside and not any(turn.phase is Phase.DENOISE for turn in turns):
+        turns.append(Turn(Phase.DENOISE, beside))
+    return turns
 
 
 def transit_bytes(streamed: Iterable[int]) -> int:
@@ -72,7 +74,8 @@ def weights_by_eviction(
 
     for item in offloaded:
         leave(item)
-    yield weights(freed := 0)
+    freed = 0
+    yield weights(freed)
     for item in order:
         leave(item)
         freed += item.nbytes
@@ -90,6 +93,10 @@ class TurnLayout(NamedTuple):
         return transit_bytes(item.nbytes for item in self.streamed)
 
     @property
+    def streamed_bytes(self) -> int:
+        return sum(item.nbytes for item in self.streamed)
+
+    @property
     def nbytes(self) -> int:
         return self.transit + sum(item.nbytes for item in self.restored)
 
@@ -100,12 +107,14 @@ def lay_out(turn: Turn, offloaded: Sequence[GroupSize], room: int) -> TurnLayout
     `offloaded` is in the order of eviction.
     """
     own = [item for item in reversed(offloaded) if item.component in turn.components]
-    restored, blocks = [item for item in own if item.kind is Kind.TRUNK], [item for item in own if item.kind.streams]
+    restored = [item for item in own if item.kind is Kind.TRUNK]
+    blocks = [item for item in own if item.kind.streams]
     if turn.phase is not Phase.DENOISE:
         return TurnLayout(restored, blocks)
     if sum(item.nbytes for item in (*restored, *blocks)) <= room:
         return TurnLayout(restored + blocks, [])
-    room, streamed = room - TurnLayout(restored, blocks).nbytes, []
+    room -= TurnLayout(restored, blocks).nbytes
+    streamed = []
     for item in blocks:
         if item.nbytes <= room:
             room -= item.nbytes

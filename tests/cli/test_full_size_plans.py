@@ -115,7 +115,10 @@ def test_auto_follows_the_kernel_option(plan):
         (("--card", "RTX 3090"), "int8", "none"),
         (("--card", "RTX 3090", "--ignore", "*img_mlp*"), "int8", "int8-convrot"),
         (("--card", "4GB", "--ram", "13GiB"), "int8", "int8-convrot"),
-        (("--card", "4GB", "--ram", "12GiB"), "int4", "int8-convrot"),  # int8 would fit by spending the reserve
+        (("--card", "4GB", "--ram", "12GiB"), "int8", "int8-convrot"),
+        (("--card", "6GB", "--ram", "12GiB"), "int8", "int8-convrot"),  # with tiles, since the host has no more room
+        (("--card", "8GB", "--ram", "12GiB"), "int8", "int8-convrot"),
+        (("--card", "4GB", "--ram", "11900MiB"), "int4", "int8-convrot"),  # int8 would fit by spending the reserve
         (("--card", "4GB", "--ram", "8GiB"), "int4", "int4"),
         (("--vram", "7000MiB"), "int8", "int8"),  # no kernel is known for the software card
     ],

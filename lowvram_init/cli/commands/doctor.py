@@ -55,9 +55,11 @@ def _kernel_row(kernel: Kernel, device: torch.device, shape: LayerShape) -> list
     if not kernel.cards.include(devices.capability(device)):
         return [label, "does not exist on this device", ""]
     try:
-        if reason := kernel.why_not(shape, device):
+        reason = kernel.why_not(shape, device)
+        if reason:
             return [label, f"not used: {reason}", ""]
-        if fault := find_fault(kernel, shape, device):
+        fault = find_fault(kernel, shape, device)
+        if fault:
             return [label, f"FAILS: {fault}", ""]
         return [label, "passes", f"{relative_speed(kernel, shape, device):.2f}x"]
     except Exception as error:
@@ -87,7 +89,8 @@ def _streaming(device: torch.device) -> str:
 def run(args: argparse.Namespace) -> tuple[str, int]:
     has_omni = importlib.util.find_spec("vllm_omni") is not None
     with status("Importing the libraries"):
-        plugin, moved = _plugin_problems(), _seam_problems() if has_omni else []
+        plugin = _plugin_problems()
+        moved = _seam_problems() if has_omni else []
     device = devices.resolve(None)
     rows = [["python", f"{platform.python_version()} on {platform.platform()}"]]
     rows += [[name, seams.installed(name)] for name in _PACKAGES]

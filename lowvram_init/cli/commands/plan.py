@@ -82,8 +82,10 @@ def _one_plan(target: Target, inventory: Inventory, described: cards.Card | None
         found = forecast(inventory, options, budget, described, described.capability)
     else:
         found = _forecast_here(target, inventory)
+    inventory = inventory.including(found.choice.included)
     plan, card, largest = found.plan, found.card, None
-    if plan.fits and plan.request and (estimator := inventory.estimator_for(found.choice.formats)):
+    estimator = inventory.estimator_for(found.choice.formats)
+    if plan.fits and plan.request and estimator:
         largest = find_largest(plan, estimator, inventory.savers)
     command, python, lacked = _ways_to_load(target, inventory, found)
     if target.args.json:
@@ -91,12 +93,10 @@ def _one_plan(target: Target, inventory: Inventory, described: cards.Card | None
         extra = {"largest_size": size_of_largest, "command": command, "python": python}
         return json.dumps(found.as_json() | extra, indent=2), int(not plan.fits)
     lines = [*found.choice.sentences(), explain.as_text(plan)]
-    lines += (
-        [f"A step takes {found.seconds_in_words} seconds on an {card.name} (estimate)."]
-        if card and found.seconds
-        else []
-    )
-    lines += [largest.sentence()] if largest else []
+    if card and found.seconds:
+        lines.append(f"A step takes {found.seconds_in_words} seconds on an {card.name} (estimate).")
+    if largest:
+        lines.append(largest.sentence())
     lines += inventory.remarks(found.choice.formats, options.quantization)
     if plan.budget.card is None and target.args.device is None:
         lines.append(
@@ -124,16 +124,18 @@ def _forecast_here(target: Target, inventory: Inventory) -> Forecast:
 
 
 def _ways_to_load(target: Target, inventory: Inventory, found: Forecast) -> tuple[str | None, str | None, str | None]:
-    """The server's command, the line of Python, and what the server lacks. They name the formats that were chosen."""
+    """The server's command, the line of Python, and what the server lacks. They repeat what `auto` chose."""
     if not target.is_pipeline:
         return None, None, None
     if target.options.quantization.automatic:
-        target = target.with_quantization(_named(found.choice.formats))
+        target = target.with_quantization(_named(found.choice.formats), found.choice.include)
     lacked = target.unserved_class or next((f"place for {name!r}" for name in inventory.added), None)
-    return None if lacked else shlex.join(target.serve_command()), target.python_line(found.plan.budget.card), lacked
+    command = None if lacked else shlex.join(target.serve_command())
+    return command, target.python_line(found.plan.budget.card), lacked
 
 
 def _named(formats: Formats) -> object:
-    if len(names := set(formats.values())) <= 1:
+    names = set(formats.values())
+    if len(names) <= 1:
         return next((name for name in names if name != NONE), None)
     return dict(formats)

@@ -8,6 +8,7 @@ import importlib.util
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +51,11 @@ def _dtype(flag: str) -> torch.dtype | None:
 
 
 class Target:
-    """A command's arguments, checked."""
+    """A command's arguments, checked, with the model's repository opened.
+
+    vLLM-Omni builds the model where it is installed and can serve it, and otherwise diffusers does. `given` keeps the
+    options as they were typed, so that the same load can be printed as a command or as a line of Python.
+    """
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
@@ -84,7 +89,9 @@ class Target:
             raise OptionError("--subfolder, --variant and --device are for --backend diffusers.")
         added = [name for name in self.options.components if not (self.repository.folder / name).is_dir()]
         plain = self.is_pipeline and not args.variant and not args.device and "controlnet" not in added
-        omni = args.backend == "omni" or (args.backend is None and installed and plain and not self.unserved_class)
+        omni = args.backend == "omni"
+        if args.backend is None:
+            omni = installed and plain and not self.unserved_class
         if self.offload and not omni:
             raise OptionError("The offload flags are vLLM-Omni's, and need --backend omni. Leave them out.")
         return omni
@@ -93,11 +100,16 @@ class Target:
     def building(self) -> str:
         return f"Importing {'vLLM-Omni' if self.uses_omni else 'the libraries'} and building the model"
 
-    def with_quantization(self, quantization: object) -> Target:
-        """The layers that the old one left out stay out."""
+    def with_quantization(self, quantization: object, include: Sequence[str] = ()) -> Target:
+        """The layers that the old one left out stay out. `include` adds to the option."""
         other = copy.copy(self)
-        other.given = self.given | ({"ignore": list(self.options.ignore)} if self.options.ignore else {})
-        other.quantization, other.options = quantization, Options.parse(other.given, quantization, self.utilization)
+        other.given = dict(self.given)
+        if self.options.ignore:
+            other.given["ignore"] = list(self.options.ignore)
+        if include:
+            other.given["include"] = [*self.options.include, *include]
+        other.quantization = quantization
+        other.options = Options.parse(other.given, quantization, self.utilization)
         return other
 
     def output_file(self, name: str) -> Path:
@@ -125,7 +137,8 @@ class Target:
         if quantization is not None:
             words += ["--quantization", quantization if isinstance(quantization, str) else json.dumps(quantization)]
         for name in ("revision", "dtype", "gpu_memory_utilization"):
-            if (value := vars(self.args).get(name)) is not None:
+            value = vars(self.args).get(name)
+            if value is not None:
                 words += ["--" + name.replace("_", "-"), str(value)]
         words += ["--" + flag.replace("_", "-") for flag in self.offload]
         return words + (["--additional-config", json.dumps({LOAD_FORMAT: self.given})] if self.given else [])

@@ -35,7 +35,11 @@ class NonFiniteCounter:
 
 
 class LayerLosses:
-    """What each layer would lose under its kernel, on the unquantized pipeline's own inputs."""
+    """What each layer would lose under its kernel, on the unquantized pipeline's own inputs.
+
+    `kernels` is filled from the quantized run. In the unquantized run, a hook before each of those layers quantizes a
+    sample of its rows, and compares the kernel's product with the exact one on a sample of the tokens.
+    """
 
     def __init__(self) -> None:
         self.kernels: dict[tuple[str, str], Kernel] = {}  # by component and path

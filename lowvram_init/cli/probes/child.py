@@ -39,7 +39,8 @@ def _counted(modules: dict[str, nn.Module]) -> Sizes:
 
 
 def _load(target: Target, is_stock: bool, held: contextlib.ExitStack) -> tuple[Any, Sizes]:
-    if is_stock and (device := backend.device(target)) != devices.CPU:  # the same budget for both
+    device = backend.device(target)
+    if is_stock and device != devices.CPU:  # the same budget for both
         total = allocator.total(device)
         allocator.Cap(device).set(min(target.options.vram or total, int(total * (target.utilization or 1))))
     if target.uses_omni:

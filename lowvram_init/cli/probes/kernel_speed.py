@@ -22,7 +22,8 @@ def _seconds_per_call(call: Callable[[], object], device: torch.device) -> float
         for _ in range(calls):
             call()
         devices.synchronize(device)  # or this would time the launches alone
-        if (elapsed := time.perf_counter() - started) >= _SECONDS / 2:
+        elapsed = time.perf_counter() - started
+        if elapsed >= _SECONDS / 2:
             return elapsed / calls
         calls *= 2
 

@@ -16,7 +16,11 @@ _INTERVAL = 0.01
 
 
 class Probe:
-    """Writes a line for each sample and each phase."""
+    """Writes a line for each sample and each phase.
+
+    A thread samples the process's memory every few milliseconds. Each line is flushed at once, so the parent can still
+    read how far the load got if the kernel kills this process.
+    """
 
     def __init__(self, journal: TextIO, device: torch.device) -> None:
         self._journal, self._device = journal, device
