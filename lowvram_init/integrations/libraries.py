@@ -2,8 +2,8 @@
 
 import contextlib
 import importlib.util
-import re
 import shlex
+import string
 import sys
 import traceback
 from collections.abc import Iterator
@@ -14,26 +14,26 @@ from lowvram_init.errors import LowVramError, UnsupportedError, first_line
 
 # What the [diffusers] extra installs.
 EXTRA = ("diffusers", "ftfy", "imageio", "imageio-ffmpeg", "peft", "protobuf", "sentencepiece", "torchvision")
+# diffusers and transformers do without these until a pipeline needs one, and then raise no ModuleNotFoundError.
+_OPTIONAL = (*(package for package in EXTRA if package != "diffusers"), "scipy", "torchsde")
 _PINNED_BY_THE_SERVER = ("accelerate", "diffusers", "torch", "torchvision", "transformers")
-# Modules, and the names in other libraries' messages, that pip knows by another name.
+# The modules that pip knows by another name.
 _PACKAGES = {
-    "bs4": "beautifulsoup4", "cv2": "opencv-python", "google": "protobuf", "opencv": "opencv-python", "pil": "pillow",
-    "pynvml": "nvidia-ml-py", "pytorch": "torch", "sklearn": "scikit-learn", "yaml": "pyyaml",
-}  # fmt: skip
-# How diffusers and transformers say it, where they raise no ModuleNotFoundError.
-_WORDINGS = (
-    r"requires the ([\w-]+) library",
-    r"(PEFT) backend is required",
-    r"Missing optional dependencies: (\w+)",
-    r"`([\w-]+)` is required to ",
-    r"^name '(ftfy)' is not defined",  # some video pipelines import it only if it is there, and call it regardless
-)
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python",
+    "google": "protobuf",
+    "pil": "pillow",
+    "pynvml": "nvidia-ml-py",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+}
 
 
 def install_advice(*requirements: str, upgrade: bool = False) -> str:
     """lowvram-init is on no index, so its extra is named by the path of a clone."""
-    line = shlex.join(["pip", "install", *["--upgrade"] * upgrade, *requirements])
-    names = {re.split("[<>=]", requirement)[0] for requirement in requirements}
+    flags = ["--upgrade"] if upgrade else []
+    line = shlex.join(["pip", "install", *flags, *requirements])
+    names = {requirement.partition(">=")[0] for requirement in requirements}
     has_server = importlib.util.find_spec("vllm_omni") is not None
     if has_server and upgrade and names.intersection(_PINNED_BY_THE_SERVER):
         return (
@@ -47,12 +47,17 @@ def install_advice(*requirements: str, upgrade: bool = False) -> str:
 
 def require(*packages: str, purpose: str) -> None:
     """Each is pip's name for a library."""
-    if absent := [package for package in packages if not _is_installed(package)]:
+    absent = [package for package in packages if not _is_installed(package)]
+    if absent:
         raise _missing(absent, purpose) from None
 
 
 class Explained(contextlib.ContextDecorator):
-    """Inside, a failure for want of a library is an UnsupportedError, however other code has wrapped it."""
+    """Inside, a failure for want of a library is an UnsupportedError, however other code has wrapped it.
+
+    The error's chain is read from its root. A library is blamed only if it is not installed and an error names it. An
+    import that fails for another reason is blamed on the library that was being imported. All else passes unchanged.
+    """
 
     def __enter__(self) -> None:
         pass
@@ -62,22 +67,33 @@ class Explained(contextlib.ContextDecorator):
             return
         chain = list(_chain(error))
         for link in reversed(chain):
-            if absent := _absent(link):
+            absent = _absent(link)
+            if absent:
                 raise _missing(absent, "This") from None
-        if isinstance(error, ImportError) or str(error).startswith("Failed to import"):
+        if isinstance(error, ImportError) or _wraps_an_import(error):
             _refuse_broken(chain[-1])
 
 
 def _missing(packages: list[str], purpose: str) -> UnsupportedError:
-    names, verb = " and ".join(packages), "is" if len(packages) == 1 else "are"
+    names = " and ".join(packages)
+    verb = "is" if len(packages) == 1 else "are"
     return UnsupportedError(f"{purpose} needs {names}, which {verb} not installed. {install_advice(*packages)}")
+
+
+def _wraps_an_import(error: Exception) -> bool:
+    """diffusers imports its modules on first use, and turns whatever that raises into a RuntimeError."""
+    if not isinstance(error, RuntimeError) or error.__cause__ is None:
+        return False
+    frames = traceback.walk_tb(error.__cause__.__traceback__)
+    return any(frame.f_code is importlib.import_module.__code__ for frame, _ in frames)
 
 
 def _refuse_broken(root: BaseException) -> None:
     """Two libraries' releases do not go together, as torchvision's and torch's often do not."""
     frames = [frame for frame, _ in traceback.walk_tb(root.__traceback__) if frame.f_code.co_name == "<module>"]
-    importing = frames[-1].f_globals.get("__name__", "") if frames else ""
-    module = (root.name if isinstance(root, ImportError) else None) or importing
+    module = frames[-1].f_globals.get("__name__", "") if frames else ""
+    if isinstance(root, ImportError) and root.name:
+        module = root.name
     if module in sys.stdlib_module_names:
         raise UnsupportedError(f"This Python was built without {module}. Use one that has it.") from root
     package = _package(module)
@@ -98,12 +114,13 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 def _absent(error: BaseException) -> list[str]:
     """The libraries that this one error says are not there."""
     if isinstance(error, ModuleNotFoundError) and error.name:
-        names = [] if error.name in sys.stdlib_module_names else [error.name]
+        named = [] if error.name in sys.stdlib_module_names else [_package(error.name)]
+    elif isinstance(error, ImportError | NameError | ValueError) and not isinstance(error, LowVramError):
+        words = {word.strip(string.punctuation) for word in str(error).lower().split()}
+        named = [package for package in _OPTIONAL if package in words]
     else:
-        text = "" if isinstance(error, LowVramError) else str(error)
-        names = [name for wording in _WORDINGS for name in re.findall(wording, text)]
-    packages = dict.fromkeys(map(_package, names))
-    return [package for package in packages if package != "lowvram-init" and not _is_installed(package)]
+        return []
+    return [package for package in named if package != "lowvram-init" and not _is_installed(package)]
 
 
 def _package(module: str) -> str:

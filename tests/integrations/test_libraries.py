@@ -137,15 +137,16 @@ def test_a_missing_library_is_not_blamed_on_the_files():
             raise CheckpointError("Download it again.") from error
 
 
-def test_a_library_that_fails_as_it_is_imported_is_named(tmp_path, monkeypatch):
+@pytest.mark.parametrize("wrapper", [ModuleNotFoundError, RuntimeError], ids=["as transformers", "as diffusers"])
+def test_a_library_that_fails_as_it_is_imported_is_named(wrapper, tmp_path, monkeypatch):
     (tmp_path / "mismatched.py").write_text("raise RuntimeError('operator nms does not exist')")
     monkeypatch.syspath_prepend(tmp_path)
     message = r"(?s)mismatched cannot be imported \(RuntimeError: operator nms.*pip install --upgrade mismatched$"
     with pytest.raises(UnsupportedError, match=message), Explained():
         try:
             importlib.import_module("mismatched")
-        except RuntimeError as error:  # as transformers' lazy modules do
-            raise ModuleNotFoundError("Could not import module 'Processor'.") from error
+        except RuntimeError as error:
+            raise wrapper("Could not import module 'Processor'.") from error
 
 
 def test_a_part_of_python_is_not_asked_of_pip():
