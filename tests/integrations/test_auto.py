@@ -31,16 +31,17 @@ def test_a_model_that_fits_loses_nothing(flux, lm):
     assert formats(load(lm, quantization="auto")) == set()
 
 
-@pytest.mark.parametrize(("ram", "format"), [("1GiB", "int8"), ("4MiB", "int4")])
-def test_a_small_card_gets_8_bits_and_a_small_host_4(ram, format, deep, clean_card, caplog):
-    options = {"vram": clean_card + 80 * MIB, "ram": ram, "size": "64x64"}
+@pytest.mark.parametrize(("card", "ram", "format"), [(80, "1GiB", "int8"), (56, "4MiB", "int4")])
+def test_a_small_card_gets_8_bits_and_a_small_host_4(card, ram, format, deep, clean_card, caplog):
+    options = {"vram": clean_card + card * MIB, "ram": ram, "size": "64x64"}
     pipeline = load_pipeline(deep, quantization={"transformer": "auto"}, **options)
     assert (formats(pipeline.transformer), formats(pipeline.text_encoder_2)) == ({format}, set())
     assert f"auto chose {format} for transformer" in caplog.text
     image = paint(pipeline)
     del pipeline
     gc.collect()
-    assert image == paint(load_pipeline(deep, quantization={"transformer": format}))
+    include = ["transformer.*"] if "with the layers that are usually kept" in caplog.text else None
+    assert image == paint(load_pipeline(deep, quantization={"transformer": format}, include=include))
 
 
 def test_an_export_stays_as_it_is_and_a_named_format_stands(flux, tmp_path, cli):
