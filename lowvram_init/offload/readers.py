@@ -50,7 +50,7 @@ class Readers:
 
     A thread takes a free stage of the ring and the first unread chunk, and reads that chunk. Once the chunk's upload
     has targets, a thread queues its copies and puts the stage back. So the ring fills with later transfers while the
-    card has no room for them, and the caller neither reads nor waits for a stage.
+    card has no memory for them, and the caller neither reads nor waits for a stage.
 
     Stages are handed out in order, and `start` cancels the guesses that come before its upload. An upload with targets
     therefore never waits for a stage that a guess holds. A thread with nothing to do returns to the pool, whose threads

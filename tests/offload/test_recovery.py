@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import diffusers
+import make_family
 import pytest
 import torch
 from adapters import DIT, in_peft_names, latents, random_lora, write_controlnet
@@ -18,9 +19,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lowvram_init import BudgetError, NonFiniteError, UnsupportedError, load_pipeline
 from lowvram_init.loading import kernels
-from lowvram_init.offload import request_runner
 from lowvram_init.offload.snapshot import CallSnapshot
 from lowvram_init.offload.state import MOVES, HeldTensor, OffloadGroup, State
+from lowvram_init.system import host_memory
 from lowvram_init.system.sizes import GIB, MIB
 
 pytestmark = pytest.mark.long
@@ -40,6 +41,27 @@ CACHES = {
 def one_start_up_check():
     with mock.patch.object(kernels, "check_streaming", functools.cache(kernels.check_streaming)):
         yield
+
+
+@pytest.fixture(scope="module")
+def flux(tmp_path_factory):
+    """Far narrower than the usual one, since one test makes a thousand requests."""
+    torch.manual_seed(0)
+    pipeline, folder = make_family.flux(), tmp_path_factory.mktemp("narrow")
+    pipeline.transformer = diffusers.FluxTransformer2DModel(
+        num_layers=2,
+        num_single_layers=1,
+        num_attention_heads=1,
+        attention_head_dim=32,
+        axes_dims_rope=(8, 12, 12),
+        joint_attention_dim=64,
+        pooled_projection_dim=64,
+    )
+    pipeline.vae = diffusers.AutoencoderKL(
+        block_out_channels=[8], norm_num_groups=4, latent_channels=16, shift_factor=0.1, mid_block_add_attention=False
+    )
+    make_family.enliven(pipeline).to(torch.bfloat16).save_pretrained(folder)
+    return folder
 
 
 def stock(folder):
@@ -72,7 +94,7 @@ def with_a_lora(pipeline, flux):
     pipeline.load_lora_weights(in_peft_names(dit) | in_peft_names(encoder, "text_encoder."))
 
 
-@pytest.mark.parametrize("points", [12, pytest.param(None, marks=pytest.mark.exhaustive)], ids=["some", "all"])
+@pytest.mark.parametrize("points", [8, pytest.param(None, marks=pytest.mark.exhaustive)], ids=["some", "all"])
 @pytest.mark.parametrize("extra", ["nothing", "a step cache", "a callback", "a LoRA scale"])
 def test_a_failure_at_each_module_call_gives_the_image_or_a_clear_error(extra, points, flux, monkeypatch):
     def prepared(pipeline):
@@ -88,14 +110,15 @@ def test_a_failure_at_each_module_call_gives_the_image_or_a_clear_error(extra, p
 
     def paint(pipeline):
         steps.clear()
-        arguments = {"height": 16, "width": 16, "num_inference_steps": 2, "output_type": "pt"}
+        arguments = {"height": 4, "width": 4, "num_inference_steps": 2, "output_type": "pt"}
         if extra == "a callback":
             arguments["callback_on_step_end"] = callback
         if extra == "a LoRA scale":
             arguments["joint_attention_kwargs"] = {"scale": 0.5}
         return latents(pipeline, **arguments)
 
-    monkeypatch.setattr(request_runner.gc, "collect", lambda: 0)  # It would be most of the test's time.
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # These two would be most of the test's time.
+    monkeypatch.setattr(host_memory, "trim", lambda: None)
     steps, rescued = [], 0
     expected, pipeline = paint(prepared(stock(flux))), prepared(load_pipeline(flux))
     with raising(at=None) as calls:
@@ -274,7 +297,7 @@ def test_a_vae_that_was_swapped_in_is_placed_watched_and_repeated(how, flux):
         latents(pipeline, output_type="pt")
 
 
-def test_weights_make_way_for_a_later_controlnet_and_one_that_cannot_fit_is_refused(flux, tmp_path, clean_card):
+def test_weights_make_way_for_a_later_controlnet_and_one_that_cannot_fit_is_refused(families, tmp_path, clean_card):
     def controlled(pipeline, ballast):
         model = diffusers.FluxControlNetModel.from_pretrained(tmp_path, dtype=torch.bfloat16)
         model.register_buffer("ballast", torch.empty(ballast, dtype=torch.uint8))
@@ -282,7 +305,7 @@ def test_weights_make_way_for_a_later_controlnet_and_one_that_cannot_fit_is_refu
         return latents(other, control_image=Image.new("RGB", (32, 32), "red"))
 
     write_controlnet(tmp_path)
-    pipeline = load_pipeline(flux, vram=clean_card + 100 * MIB, size="32x32")
+    pipeline = load_pipeline(families["flux"], vram=clean_card + 100 * MIB, size="32x32")
     assert controlled(pipeline, 30 * MIB).isfinite().all()
     with pytest.raises(BudgetError, match=r"controlnet does not fit.*give it to load_pipeline"):
         controlled(pipeline, GIB)
@@ -290,8 +313,8 @@ def test_weights_make_way_for_a_later_controlnet_and_one_that_cannot_fit_is_refu
 
 def test_an_adapter_that_cannot_fit_is_refused_and_leaves_the_pipeline_as_it_was(flux, clean_card):
     pipeline = load_pipeline(flux, vram=clean_card + 48 * MIB, size="32x32")
-    expected, rank = latents(pipeline), 1 << 15
-    halves = torch.zeros(rank, 256).bfloat16(), torch.zeros(256, rank).bfloat16()
+    expected, rank = latents(pipeline), 1 << 18
+    halves = torch.zeros(rank, 32).bfloat16(), torch.zeros(32, rank).bfloat16()
     layers = {f"single_transformer_blocks.0.attn.to_{name}": halves for name in "qk"}
     with pytest.raises(BudgetError, match="The adapter does not fit"):
         pipeline.load_lora_weights(in_peft_names(layers))
