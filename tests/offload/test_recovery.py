@@ -44,7 +44,7 @@ def one_start_up_check():
 
 
 @pytest.fixture(scope="module")
-def flux(tmp_path_factory):
+def narrow(tmp_path_factory):
     """Far narrower than the usual one, since one test makes a thousand requests."""
     torch.manual_seed(0)
     pipeline, folder = make_family.flux(), tmp_path_factory.mktemp("narrow")
@@ -88,20 +88,20 @@ def raising(error=torch.OutOfMemoryError, at=0, layer=None):
     assert at is None or len(calls) > at
 
 
-def with_a_lora(pipeline, flux):
-    encoder = random_lora(flux / "text_encoder/model.safetensors", ["q_proj"])
-    dit = random_lora(flux / DIT, ["to_v"])
+def with_a_lora(pipeline, narrow):
+    encoder = random_lora(narrow / "text_encoder/model.safetensors", ["q_proj"])
+    dit = random_lora(narrow / DIT, ["to_v"])
     pipeline.load_lora_weights(in_peft_names(dit) | in_peft_names(encoder, "text_encoder."))
 
 
 @pytest.mark.parametrize("points", [8, pytest.param(None, marks=pytest.mark.exhaustive)], ids=["some", "all"])
 @pytest.mark.parametrize("extra", ["nothing", "a step cache", "a callback", "a LoRA scale"])
-def test_a_failure_at_each_module_call_gives_the_image_or_a_clear_error(extra, points, flux, monkeypatch):
+def test_a_failure_at_each_module_call_gives_the_image_or_a_clear_error(extra, points, narrow, monkeypatch):
     def prepared(pipeline):
         if extra == "a step cache":
             pipeline.transformer.enable_cache(CACHES["first block"](pipeline))
         if extra == "a LoRA scale":
-            with_a_lora(pipeline, flux)
+            with_a_lora(pipeline, narrow)
         return pipeline
 
     def callback(pipeline, step, timestep, values):
@@ -120,7 +120,7 @@ def test_a_failure_at_each_module_call_gives_the_image_or_a_clear_error(extra, p
     monkeypatch.setattr(gc, "collect", lambda: 0)  # These two would be most of the test's time.
     monkeypatch.setattr(host_memory, "trim", lambda: None)
     steps, rescued = [], 0
-    expected, pipeline = paint(prepared(stock(flux))), prepared(load_pipeline(flux))
+    expected, pipeline = paint(prepared(stock(narrow))), prepared(load_pipeline(narrow))
     with raising(at=None) as calls:
         assert torch.equal(paint(pipeline), expected)
     chosen = random.Random(extra).sample(range(len(calls)), points or len(calls))
@@ -143,20 +143,20 @@ def test_a_failure_at_each_module_call_gives_the_image_or_a_clear_error(extra, p
 
 
 @pytest.mark.parametrize("cache", CACHES)
-def test_a_call_is_repeated_beneath_a_step_cache(cache, flux):
+def test_a_call_is_repeated_beneath_a_step_cache(cache, narrow):
     def cached(pipeline):
         pipeline.transformer.enable_cache(CACHES[cache](pipeline))
         return pipeline
 
-    expected, pipeline = latents(cached(stock(flux)), num_inference_steps=6), cached(load_pipeline(flux))
+    expected, pipeline = latents(cached(stock(narrow)), num_inference_steps=6), cached(load_pipeline(narrow))
     for layer in (pipeline.transformer.transformer_blocks[0].attn.to_v, pipeline.transformer.norm_out):
         stream_everything(residency(pipeline))
         with raising(layer=layer, at=1):
             assert torch.equal(latents(pipeline, num_inference_steps=6), expected)
 
 
-def test_only_the_block_that_failed_runs_again(flux):
-    pipeline = load_pipeline(flux)
+def test_only_the_block_that_failed_runs_again(narrow):
+    pipeline = load_pipeline(narrow)
     expected, (first, second) = latents(pipeline), pipeline.transformer.transformer_blocks
     with raising(at=None) as calls, raising(layer=second.ff):
         assert torch.equal(latents(pipeline), expected)
@@ -165,7 +165,7 @@ def test_only_the_block_that_failed_runs_again(flux):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("habit", ["changes its input", "draws random numbers", "counts its calls"])
-def test_a_block_with_side_effects_gives_the_same_image_or_an_error(habit, mode, flux):
+def test_a_block_with_side_effects_gives_the_same_image_or_an_error(habit, mode, narrow):
     def before(attention, args, kwargs):
         if habit == "changes its input":
             inputs[-1].mul_(2)
@@ -182,7 +182,7 @@ def test_a_block_with_side_effects_gives_the_same_image_or_an_error(habit, mode,
         with mode():
             return latents(pipeline, callback_on_step_end=lambda pipeline, step, timestep, values: values)
 
-    pipeline, inputs, counts = load_pipeline(flux), [], []
+    pipeline, inputs, counts = load_pipeline(narrow), [], []
     block = pipeline.transformer.transformer_blocks[1]
     block.register_forward_pre_hook(lambda _, args, kwargs: inputs.append(kwargs["temb"]), with_kwargs=True)
     block.attn.register_forward_pre_hook(before, with_kwargs=True)
@@ -225,9 +225,9 @@ def test_where_nothing_is_safe_to_repeat_the_same_call_succeeds_after_the_error(
         assert torch.equal(latents(pipeline, generator=generator, callback_on_step_end=hungry), expected)
 
 
-def test_a_plain_request_starts_again_after_a_failure_in_the_pipelines_own_code(flux):
-    pipeline, scaled = load_pipeline(flux), {"joint_attention_kwargs": {"scale": 0.5}}
-    with_a_lora(pipeline, flux)
+def test_a_plain_request_starts_again_after_a_failure_in_the_pipelines_own_code(narrow):
+    pipeline, scaled = load_pipeline(narrow), {"joint_attention_kwargs": {"scale": 0.5}}
+    with_a_lora(pipeline, narrow)
     expected = latents(pipeline, **scaled)
     for owner, name in ((pipeline.scheduler, "step"), (pipeline, "_get_t5_prompt_embeds")):
         failing = mock.Mock(wraps=getattr(owner, name), side_effect=[torch.OutOfMemoryError, mock.DEFAULT])
@@ -245,20 +245,20 @@ def test_a_group_makes_only_the_moves_in_the_table(card):
     assert (group.state, group.tensors[0].tolist()) == (State.FETCHED, [1] * 4)
 
 
-def test_a_gradient_is_right_through_resident_blocks_and_refused_through_streamed_ones(flux, card):
+def test_a_gradient_is_right_through_resident_blocks_and_refused_through_streamed_ones(narrow, card):
     def gradient(pipeline):
         x = torch.linspace(-1, 1, 512).view(1, 8, 64).bfloat16().to(card).requires_grad_()
         return torch.autograd.grad(pipeline.text_encoder_2(inputs_embeds=x)[0].float().sum(), x)[0]
 
-    pipeline = load_pipeline(flux)
-    assert torch.equal(gradient(pipeline), gradient(stock(flux)))
+    pipeline = load_pipeline(narrow)
+    assert torch.equal(gradient(pipeline), gradient(stock(narrow)))
     stream_everything(residency(pipeline))
     with pytest.raises(UnsupportedError, match=r"gradient cannot be taken through text_encoder_2\.encoder\.block"):
         gradient(pipeline)
 
 
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["blocks", "whole"])
-def test_streamed_blocks_may_be_compiled_and_need_no_graph_of_their_own(whole, flux):
+def test_streamed_blocks_may_be_compiled_and_need_no_graph_of_their_own(whole, narrow):
     from torch._dynamo.testing import CompileCounter
 
     def compiled(pipeline):
@@ -270,7 +270,7 @@ def test_streamed_blocks_may_be_compiled_and_need_no_graph_of_their_own(whole, f
             pipeline.transformer.compile_repeated_blocks(backend=counter, fullgraph=True)
         return latents(pipeline), counter
 
-    (expected, stock_counter), pipeline = compiled(stock(flux)), load_pipeline(flux)
+    (expected, stock_counter), pipeline = compiled(stock(narrow)), load_pipeline(narrow)
     stream_everything(residency(pipeline))
     streamed, counter = compiled(pipeline)
     resident = latents(pipeline)
@@ -281,10 +281,10 @@ def test_streamed_blocks_may_be_compiled_and_need_no_graph_of_their_own(whole, f
 
 
 @pytest.mark.parametrize("how", ["assigned", "from_pipe"])
-def test_a_vae_that_was_swapped_in_is_placed_watched_and_repeated(how, flux):
-    pipeline = load_pipeline(flux)
+def test_a_vae_that_was_swapped_in_is_placed_watched_and_repeated(how, narrow):
+    pipeline = load_pipeline(narrow)
     expected = latents(pipeline, output_type="pt")
-    vae = diffusers.AutoencoderKL.from_pretrained(flux / "vae", dtype=torch.bfloat16)
+    vae = diffusers.AutoencoderKL.from_pretrained(narrow / "vae", dtype=torch.bfloat16)
     if how == "assigned":
         pipeline.vae = vae
     else:
@@ -311,8 +311,8 @@ def test_weights_make_way_for_a_later_controlnet_and_one_that_cannot_fit_is_refu
         controlled(pipeline, GIB)
 
 
-def test_an_adapter_that_cannot_fit_is_refused_and_leaves_the_pipeline_as_it_was(flux, clean_card):
-    pipeline = load_pipeline(flux, vram=clean_card + 48 * MIB, size="32x32")
+def test_an_adapter_that_cannot_fit_is_refused_and_leaves_the_pipeline_as_it_was(narrow, clean_card):
+    pipeline = load_pipeline(narrow, vram=clean_card + 48 * MIB, size="32x32")
     expected, rank = latents(pipeline), 1 << 18
     halves = torch.zeros(rank, 32).bfloat16(), torch.zeros(32, rank).bfloat16()
     layers = {f"single_transformer_blocks.0.attn.to_{name}": halves for name in "qk"}
