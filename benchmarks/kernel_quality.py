@@ -22,10 +22,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from format_quality import language_outputs
-from huggingface_hub import snapshot_download
 from matplotlib import cbook
 from PIL import Image
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import lowvram_init
@@ -66,8 +64,8 @@ def quantized_models(name: str, folder: Path) -> Iterator[tuple[str, nn.Module]]
 
     for format in MADE:
         yield format, load(quantization=format)
-    state = load_file(Path(snapshot_download(name, allow_patterns="*.safetensors"), "model.safetensors"))
-    layers = [key for key, value in state.items() if value.dim() == 2 and ".layer." in key and min(value.shape) > 256]
+    state = {key: value.clone() for key, value in load().state_dict().items()}
+    layers = [key for key, value in state.items() if value.dim() == 2 and ".layer" in key and min(value.shape) > 256]
     for label, kind in READ.items():
         is_gguf = kind in makers.GGUF_TYPES
         path = folder / f"{kind}.{'gguf' if is_gguf else 'safetensors'}"

@@ -49,9 +49,9 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish(session):
     """vLLM collects garbage five times in each start, and walking its imports takes a second each time."""
     if any(item.get_closest_marker("slow") for item in session.items):
-        from lowvram_init.integrations import seams
+        from lowvram_init.integrations import patch_points
 
-        seams.moved()
+        patch_points.moved()
     gc.collect()
     gc.freeze()
 

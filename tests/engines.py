@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from lowvram_init.cli.probes.images import first_picture
-from lowvram_init.planning.turns import transit_bytes
+from lowvram_init.planning.phase_layout import transit_bytes
 
 
 class Engine:

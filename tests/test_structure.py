@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lowvram_init.integrations import seams
+from lowvram_init.integrations import patch_points
 
 PACKAGE = Path(__file__).parents[1] / "lowvram_init"
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
@@ -57,12 +57,14 @@ def leaned_on(text):
 
 
 def unchecked(text):
-    checked = {name for _, path, parameters in seams.SEAMS for name in (*path.split("."), *parameters)}
-    checked |= {name for names in (seams.MENTIONS | seams.HUGGINGFACE_MENTIONS).values() for name in names}
+    checked = {name for _, path, parameters in patch_points.PATCH_POINTS for name in (*path.split("."), *parameters)}
+    checked |= {
+        name for names in (patch_points.MENTIONS | patch_points.HUGGINGFACE_MENTIONS).values() for name in names
+    }
     return {name for name in leaned_on(text) if not name.endswith("__")} - checked - NOT_UPSTREAMS
 
 
-def test_every_patch_of_upstream_is_among_the_checked_seams():
+def test_every_patch_of_upstream_is_among_the_checked_patch_points():
     found = {name: unchecked(text) for name, text in SOURCES.items() if name.startswith("integrations/")}
     assert {name: names for name, names in found.items() if names} == {}
 

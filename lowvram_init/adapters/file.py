@@ -13,6 +13,7 @@ from lowvram_init.checkpoint.files import WeightFile, memory_of
 from lowvram_init.checkpoint.header import parse_header
 from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.checkpoint.suffixes import is_safetensors
 from lowvram_init.errors import CheckpointError
 from lowvram_init.quant.formats.base import all_finite
 
@@ -95,7 +96,7 @@ def refuse_non_finite(adapter: Adapter) -> None:
 def _find_file(source: str) -> tuple[WeightFile, dict[str, Any]]:
     """The file, and PEFT's config if there is one beside it."""
     location = locate(source)
-    names = [name for name in location.names if location.file or name.lower().endswith((".safetensors", ".sft"))]
+    names = [name for name in location.names if location.file or is_safetensors(name)]
     if len(names) != 1:
         found = ", ".join(names) or "none, and a pickle is never opened"
         raise CheckpointError(f"The LoRA {source} must be one safetensors file. Name one: it has {found}.")

@@ -100,14 +100,6 @@ class WeightFile:
             for offset, count in self._read_remotely:
                 self.verify(offset, count)
 
-    @property
-    def fingerprint(self) -> list[object]:
-        """Changes when the contents do. A Hub snapshot's path names its commit, and so its bytes."""
-        if self._download or (self.path.is_symlink() and "snapshots" in self.path.parts):
-            return [str(self.path)]
-        status = self.path.stat()
-        return [str(self.path), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
     def read(self, offset: int, count: int) -> bytes:
         """A few bytes, such as a header's, for which the file is not downloaded."""
         count = max(0, min(count, self.size - offset))

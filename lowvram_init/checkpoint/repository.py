@@ -122,12 +122,12 @@ class Repository:
         shadow = Path(tempfile.mkdtemp(prefix="lowvram-"))
         atexit.register(shutil.rmtree, shadow, ignore_errors=True)
         for path in files:
-            twin = shadow / path.relative_to(self.folder)
-            twin.parent.mkdir(parents=True, exist_ok=True)
+            target = shadow / path.relative_to(self.folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
             if path in marked:
-                twin.write_text(json.dumps(self.read_config(path)))
+                target.write_text(json.dumps(self.read_config(path)))
             else:
-                twin.symlink_to(path)
+                target.symlink_to(path)
         return shadow
 
     def read_config(self, path: Path) -> dict[str, Any]:

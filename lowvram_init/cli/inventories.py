@@ -14,14 +14,14 @@ import lowvram_init
 from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.cli.commands.target import Target
-from lowvram_init.integrations import seams
-from lowvram_init.model.kinds import Grain, Kind, Role
+from lowvram_init.integrations import patch_points
+from lowvram_init.model.kinds import Granularity, Kind, Role
 from lowvram_init.offload.savers.memory_saver import SAVERS
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.inventory import Inventory, Variant
 from lowvram_init.planning.layouts import Mode
+from lowvram_init.planning.phase_layout import GroupSize
 from lowvram_init.planning.speed import KernelCost, Layers, Work
-from lowvram_init.planning.turns import GroupSize
 from lowvram_init.system.folders import user_cache
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "peft", "gguf", "vllm", "vllm-omni", "comfy-kitchen")
@@ -81,7 +81,7 @@ def _state(target: Target) -> object:
         _repository_state(target.repository, target.repository.files()),
         [_repository_state(s.repository, (s.folder / name for name in s.names)) for s in sources],
         [source.file for source in sources],
-        [seams.installed(name) for name in _LIBRARIES],
+        [patch_points.installed(name) for name in _LIBRARIES],
         _file_states(sorted(Path(lowvram_init.__file__).parent.rglob("*.py"))),  # a git install keeps its version
     ]
 
@@ -104,7 +104,7 @@ def _as_json(inventory: Inventory) -> dict[str, Any]:
         return vars(size) | {"role": size.role.value, "kind": size.kind.value}
 
     def variant(own: Variant) -> dict[str, Any]:
-        groups = {grain.name: [group(size) for size in sizes] for grain, sizes in own.groups.items()}
+        groups = {granularity.name: [group(size) for size in sizes] for granularity, sizes in own.groups.items()}
         work = dataclasses.asdict(own.work) if own.work else None
         included = variant(own.included) if own.included else None
         return vars(own) | {"groups": groups, "work": work, "included": included}
@@ -131,7 +131,9 @@ def _from_json(data: dict[str, Any]) -> Inventory:
         return Work([layers(one) for one in own["layers"]], own["attention_width"])
 
     def variant(own: dict[str, Any]) -> Variant:
-        groups = {Grain[grain]: [group(size) for size in sizes] for grain, sizes in own["groups"].items()}
+        groups = {
+            Granularity[granularity]: [group(size) for size in sizes] for granularity, sizes in own["groups"].items()
+        }
         return dataclasses.replace(
             Variant(**own),
             groups=groups,

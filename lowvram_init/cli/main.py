@@ -15,7 +15,7 @@ from typing import Any
 from lowvram_init.cli.status import few_collections
 from lowvram_init.errors import LowVramError
 from lowvram_init.integrations.libraries import Explained
-from lowvram_init.integrations.seams import installed
+from lowvram_init.integrations.patch_points import installed
 
 _ABOUT = {
     "plan": "say where each weight would go and whether the model fits, without reading a weight",

@@ -6,7 +6,7 @@ import re
 from torch import Tensor, nn
 
 from lowvram_init.integrations import kernels, saver_traits  # noqa: F401 - it registers vLLM's kernels
-from lowvram_init.integrations.activation_traits import activation_traits
+from lowvram_init.integrations.family_activations import activation_traits
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, Traits
 

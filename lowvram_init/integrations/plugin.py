@@ -47,6 +47,6 @@ def register() -> None:
     wrapt.register_post_import_hook(_register_loader, "vllm.model_executor.model_loader")
     wrapt.register_post_import_hook(_wrap_resolver, "vllm_omni.config.resolver")
     wrapt.register_post_import_hook(_register_formats, "vllm_omni.quantization.factory")
-    # The public classes are the least likely to move, so they are where a moved seam is noticed.
+    # The public classes are the least likely to move, so they are where a moved patch point is noticed.
     wrapt.register_post_import_hook(_guard_engine, "vllm_omni.entrypoints.omni")
     wrapt.register_post_import_hook(_guard_engine, "vllm_omni.entrypoints.async_omni")

@@ -18,7 +18,7 @@ from lowvram_init.loading import cache_keys, export, staging_folder
 from lowvram_init.model.model import Model, Weight, WeightSlice
 from lowvram_init.system.log import logger
 
-Twins = Mapping[Path, Mapping[str, StoredTensor]]  # the entry's tensors, by the model's folder and their name
+CachedCopies = Mapping[Path, Mapping[str, StoredTensor]]  # the entry's tensors, by the model's folder and their name
 
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ def _entry(model: Model, cache_dir: Path) -> Path:
     return cache_dir.absolute() / f"{re.sub(r'[^A-Za-z0-9._-]', '_', Path(origin).name)[:64]}-{key[:16]}"
 
 
-def _open(model: Model, entry: Path, source_key: str) -> Twins | None:
+def _open(model: Model, entry: Path, source_key: str) -> CachedCopies | None:
     """None if the entry is absent, stale or damaged."""
     try:
         repository = Repository(entry)
@@ -79,59 +79,59 @@ def _open(model: Model, entry: Path, source_key: str) -> Twins | None:
         key = manifest.get("source_key")
         if not untouched or not (key == source_key or cache_keys.is_first_key(model, key)):
             return None
-        twins = {}
+        copies = {}
         for folder, formats in export.formats_of(model).items():
             cached = exported.Export().open(Location(repository, str(folder.relative_to(model.repository.folder))))
             transposed = [name.removesuffix(TRANSPOSED) for name in formats if name.endswith(TRANSPOSED)]
             cached = {**cached, **{name + TRANSPOSED: cached[name].transposed() for name in transposed}}
-            twins[folder] = {name: cached[name] for name in model.checkpoints[folder]}
+            copies[folder] = {name: cached[name] for name in model.checkpoints[folder]}
             for tensor in cached.values():
                 tensor.file.damage = functools.partial(_discard, entry)
             if any(cached[name].format != format for name, format in formats.items()):
                 return None
     except (CheckpointError, OSError, KeyError, TypeError):
         return None
-    return twins
+    return copies
 
 
 def use(model: Model, cache_dir: Path, device: torch.device) -> Model:
     """The model with its weights in its cache entry, which is written first if need be."""
     entry, source_key = _entry(model, cache_dir), cache_keys.source_key(model)
     export.refuse_inside_model(model.repository, entry)
-    twins = _open(model, entry, source_key)
-    if twins is None:
+    copies = _open(model, entry, source_key)
+    if copies is None:
         with staging_folder.locked(entry):
-            twins = _open(model, entry, source_key)  # another server may have written it while we waited
-            if twins is None:
+            copies = _open(model, entry, source_key)  # another server may have written it while we waited
+            if copies is None:
                 logger.info("%s the cache entry %s", "Rebuilding" if entry.exists() else "Writing", entry)
                 export.write_export(model, entry, device, {"source_key": source_key})
-                twins = _open(model, entry, source_key)
-    if twins is None:
+                copies = _open(model, entry, source_key)
+    if copies is None:
         raise CheckpointError(f"{entry} changed right after it was written. Check the disk, or use another cache_dir.")
-    return _redirected(model, twins).with_notes(f"Read from the cache entry {entry}.")
+    return _redirected(model, copies).with_notes(f"Read from the cache entry {entry}.")
 
 
-def _redirected(model: Model, twins: Twins) -> Model:
+def _redirected(model: Model, copies: CachedCopies) -> Model:
     homes = export.homes_of(model)
 
-    def twin(source: StoredTensor, row: int) -> tuple[StoredTensor, int]:
+    def cached_copy(source: StoredTensor, row: int) -> tuple[StoredTensor, int]:
         """The cached tensor, and its row that holds `row` of `source`."""
         folder, whole = homes[source.identity]
-        if folder not in twins:
+        if folder not in copies:
             return source, row
         top = 0
         for run in whole.runs_in(0, whole.shape[0]) if whole.runs else ():
             if run.tensor == source and run.start <= row < run.start + run.size:
-                return twins[folder][whole.name], top + row - run.start
+                return copies[folder][whole.name], top + row - run.start
             top += run.size
-        cached = twins[folder][whole.name]
+        cached = copies[folder][whole.name]
         return cached if source.shape == whole.shape else cached.viewed(source.shape), row
 
     def redirect(part: WeightSlice, keeps_codes: bool) -> WeightSlice:
         source = part.source
         if not isinstance(source, StoredTensor):
             return part
-        cached, row = twin(source, part.source_row)
+        cached, row = cached_copy(source, part.source_row)
         # The entry has decoded these rows or merged their adapters, where the layer needs them as they are stored.
         if (source.format and cached.format != source.format) or (keeps_codes and source.deltas and not source.format):
             return part
@@ -145,7 +145,7 @@ def _redirected(model: Model, twins: Twins) -> Model:
         return dataclasses.replace(weight, slices=[redirect(part, keeps_codes) for part in weight.slices])
 
     def head(source: StoredTensor | None) -> StoredTensor | None:
-        return source if source is None or source.all_deltas() else twin(source, 0)[0]
+        return source if source is None or source.all_deltas() else cached_copy(source, 0)[0]
 
     components = [
         dataclasses.replace(c, deferred_head=head(c.deferred_head)) for c in model.with_weights(change).components

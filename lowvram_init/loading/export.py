@@ -143,9 +143,9 @@ def _write_files(model: Model, out: Path, staging: Path, device: torch.device, e
     for file in {file for tensor in sources for file in tensor.files()}:
         file.fetch()
     for path in side_files:
-        twin = staging / path.relative_to(repository.folder)
-        twin.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(repository.readable_folder / path.relative_to(repository.folder), twin)
+        target = staging / path.relative_to(repository.folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(repository.readable_folder / path.relative_to(repository.folder), target)
     with ByteProgress(sum(tensor.nbytes for tensor in sources), "Exporting") as bar:
         chunks = ChunkLoader(device, progress=bar.update)
         for folder, layout in layouts.items():

@@ -70,7 +70,7 @@ def _fill_together(placements: Sequence[WeightPlacement], chunks: ChunkLoader) -
     work = [(placement.weight, *_prepare(placement)) for placement in placements]
     chunks.queue([job for _, _, jobs in work for job in jobs])
     for weight, targets, _ in work:
-        _install(weight, [_stand_in(target) if isinstance(target, PinnedTensor) else target for target in targets])
+        _install(weight, [_placeholder(target) if isinstance(target, PinnedTensor) else target for target in targets])
 
 
 def _prepare(placement: WeightPlacement) -> tuple[list[Target], list[SliceJob]]:
@@ -98,7 +98,7 @@ def _new_target(placement: WeightPlacement, index: int, holder: Holder) -> Targe
     return placement.pinned[index]
 
 
-def _stand_in(pinned: PinnedTensor) -> Tensor:
+def _placeholder(pinned: PinnedTensor) -> Tensor:
     """Its shape and dtype, until its group's `OffloadGroup` takes over the segments."""
     return torch.zeros((), dtype=pinned.dtype, device=CPU).expand(pinned.shape)
 

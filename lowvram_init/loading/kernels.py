@@ -16,7 +16,7 @@ from lowvram_init.quant.formats.base import LEAST_SCRATCH
 from lowvram_init.quant.formats.stacked import Stacked
 from lowvram_init.quant.kernels import Kernel, LayerShape
 from lowvram_init.quant.kernels.reference import Reference
-from lowvram_init.quant.kernels.stacked import StackedKernel
+from lowvram_init.quant.kernels.stacked_kernel import StackedKernel
 from lowvram_init.quant.linear import QuantizedParameter
 from lowvram_init.quant.state_dicts import guard_state_dicts
 from lowvram_init.system import allocator

@@ -82,7 +82,7 @@ class Loader:
         planned = self._gather_files(planned)
         model = planned.model
         with phase("check"):
-            streams = bool(planned.plan.eviction_order)
+            streams = bool(planned.plan.offload_order)
             kernels = choose_kernels(model, self.options.kernel, self._device, streams, planned.decode_scratch)
         with phase("pin"):
             placements, pinning = place_weights(planned, self._device)
@@ -149,7 +149,7 @@ class Loader:
     ) -> tuple[LoadedModel, RequestRunner | None]:
         allocator.release_cache(self._device)
         allocator.release_pinned_cache(self._device)
-        plan, movable = planned.plan, set(planned.plan.eviction_order)
+        plan, movable = planned.plan, set(planned.plan.offload_order)
         fixed_bytes = plan.bytes_in(Place.CARD, (size for size in plan.places if size not in movable))
         if planned.estimator is None or plan.budget.card is None:
             cap.lift()

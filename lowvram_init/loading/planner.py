@@ -16,7 +16,7 @@ from lowvram_init.loading.runtime import RuntimeConfig
 from lowvram_init.loading.sizing import Sizer, include_saving, take_inventory, usable_savers
 from lowvram_init.model.branches import with_branches
 from lowvram_init.model.groups import WeightGroup
-from lowvram_init.model.kinds import Grain, Role
+from lowvram_init.model.kinds import Granularity, Role
 from lowvram_init.model.lazy_head import defer_heads
 from lowvram_init.model.model import Model
 from lowvram_init.offload import loaded_models
@@ -27,12 +27,12 @@ from lowvram_init.planning.auto import Choice, choose_formats
 from lowvram_init.planning.budget import Budget
 from lowvram_init.planning.device_budget import find_budget
 from lowvram_init.planning.estimator import make_estimator
-from lowvram_init.planning.grains import choose_grain
+from lowvram_init.planning.granularity import choose_granularity
 from lowvram_init.planning.inventory import Inventory, include_advice
 from lowvram_init.planning.options import Options
+from lowvram_init.planning.phase_layout import GroupSize
 from lowvram_init.planning.plan import Plan, make_plan, usable
 from lowvram_init.planning.request import Phase
-from lowvram_init.planning.turns import GroupSize
 from lowvram_init.quant.choice import check_name
 from lowvram_init.system import device as devices
 
@@ -48,7 +48,7 @@ class LoadPlan:
     estimator: ActivationEstimator | None  # None for a single model
     savers: Sequence[MemorySaver]
     through_cache: bool  # the weights will come from a cache entry
-    grain: Grain
+    granularity: Granularity
     skeleton: Model  # as it was before `plan_load` gave it formats
     inventory: Inventory | None = None  # where the formats were left to us
 
@@ -73,8 +73,10 @@ def plan_load(model: Model, options: Options, runtime: RuntimeConfig) -> LoadPla
     selection.refuse_slips(model, options)
     _refuse_conflicts(model, options)
     loaded_models.forget_the_deleted(runtime.device)
-    evictable = loaded_models.offloadable_bytes(loaded_models.others(runtime.device))
-    budget = find_budget(options, runtime.device, ranks=runtime.ranks, plan_only=runtime.plan_only, evictable=evictable)
+    offloadable = loaded_models.offloadable_bytes(loaded_models.others(runtime.device))
+    budget = find_budget(
+        options, runtime.device, ranks=runtime.ranks, plan_only=runtime.plan_only, offloadable=offloadable
+    )
     if options.quantization.automatic:
         inventory = take_inventory(skeleton, options, runtime)
         choice = _agreed(choose_formats(inventory, options, budget, devices.capability(runtime.device)), runtime)
@@ -93,10 +95,14 @@ def place(model: Model, options: Options, runtime: RuntimeConfig, budget: Budget
     savers = usable_savers(model, runtime)
     requests = options.requests(estimator.usual_requests()) if estimator else ()
     sizes = functools.cache(functools.partial(Sizer(runtime, through_cache).groups, model.components))
-    grain, plan = choose_grain(
-        lambda grain: make_plan(list(sizes(grain).values()), budget, runtime.mode, estimator, requests, savers)
+    granularity, plan = choose_granularity(
+        lambda granularity: make_plan(
+            list(sizes(granularity).values()), budget, runtime.mode, estimator, requests, savers
+        )
     )
-    return LoadPlan(model, plan, sizes(grain), budget, estimator, savers, through_cache, grain, skeleton=model)
+    return LoadPlan(
+        model, plan, sizes(granularity), budget, estimator, savers, through_cache, granularity, skeleton=model
+    )
 
 
 def _agreed(choice: Choice, runtime: RuntimeConfig) -> Choice:

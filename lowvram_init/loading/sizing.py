@@ -10,7 +10,7 @@ from lowvram_init.loading.layout import file_ranges, final_bytes
 from lowvram_init.loading.runtime import RuntimeConfig
 from lowvram_init.model.branches import with_branches
 from lowvram_init.model.groups import WeightGroup, split
-from lowvram_init.model.kinds import Grain, Role
+from lowvram_init.model.kinds import Granularity, Role
 from lowvram_init.model.model import Component, Model, Weight
 from lowvram_init.offload.savers import find_savers
 from lowvram_init.offload.savers.memory_saver import MemorySaver
@@ -19,10 +19,10 @@ from lowvram_init.planning.estimator import find_work, make_estimator, widened_l
 from lowvram_init.planning.inventory import Inventory, Variant, is_worth_including
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.options import Options
+from lowvram_init.planning.phase_layout import GroupSize
 from lowvram_init.planning.quantization import NONE, Quantization
 from lowvram_init.planning.request import Phase
 from lowvram_init.planning.savers import Effect
-from lowvram_init.planning.turns import GroupSize
 from lowvram_init.quant.formats import FORMATS
 
 
@@ -37,8 +37,8 @@ class Sizer:
         self._runtime, self._through_cache = runtime, through_cache
         self._known: dict[Weight, tuple[int, int]] = {}
 
-    def groups(self, components: Iterable[Component], grain: Grain) -> dict[WeightGroup, GroupSize]:
-        groups = (group for c in components for group in split(c, grain, self._runtime.first_blocks_stay))
+    def groups(self, components: Iterable[Component], granularity: Granularity) -> dict[WeightGroup, GroupSize]:
+        groups = (group for c in components for group in split(c, granularity, self._runtime.first_blocks_stay))
         return {group: self._size_of(group) for group in groups}
 
     def _size_of(self, group: WeightGroup) -> GroupSize:
@@ -133,7 +133,7 @@ def _variants(chosen: Model, options: Options, runtime: RuntimeConfig) -> dict[s
     variants = {}
     for component in model.components:
         variants[component.name] = Variant(
-            groups={grain: list(sizer.groups([component], grain).values()) for grain in Grain},
+            groups={granularity: list(sizer.groups([component], granularity).values()) for granularity in Granularity},
             widened_layer=widened_layer(model, component),
             include_saving=include_saving(model, component, options, runtime.device),
             work=find_work(model, component, options.kernel) if component.role is Role.DIT else None,

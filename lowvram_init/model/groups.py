@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from lowvram_init.model.kinds import Grain, Kind, Role
+from lowvram_init.model.kinds import Granularity, Kind, Role
 from lowvram_init.model.model import Component, Weight
 from lowvram_init.system.sizes import MIB
 
@@ -74,25 +74,31 @@ def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _parts(path: str, block: nn.Module, grain: Grain) -> Iterator[tuple[str, nn.Module]]:
-    is_container = grain is not Grain.BLOCKS and _holds_a_stack(block)
-    if not is_container and not (grain is Grain.LAYERS and _is_block(block)):
+def _parts(path: str, block: nn.Module, granularity: Granularity) -> Iterator[tuple[str, nn.Module]]:
+    is_container = granularity is not Granularity.BLOCKS and _holds_a_stack(block)
+    if not is_container and not (granularity is Granularity.LAYERS and _is_block(block)):
         yield path, block
         return
     children = {inner: (child, _size(child)) for inner, child in _children(block, path)}
     least = max(size for _, size in children.values()) / _MOST_PARTS
     for inner, (child, size) in children.items():
         if size >= least:
-            yield from _parts(inner, child, grain if is_container else Grain.BLOCKS)
+            yield from _parts(inner, child, granularity if is_container else Granularity.BLOCKS)
 
 
-def split(component: Component, grain: Grain = Grain.BLOCKS, first_blocks_stay: bool = False) -> list[WeightGroup]:
-    """What never moves, the trunk, and then the other groups in the order in which they are declared."""
+def split(
+    component: Component, granularity: Granularity = Granularity.BLOCKS, first_blocks_stay: bool = False
+) -> list[WeightGroup]:
+    """What never moves, the non-block layers, and then the other groups in the order in which they are declared."""
     fixed = WeightGroup("", Kind.FIXED, component)
-    trunk = fixed if component.role is Role.OTHER else WeightGroup("trunk", Kind.TRUNK, component, [component.module])
+    non_block = (
+        fixed
+        if component.role is Role.OTHER
+        else WeightGroup("non_block", Kind.NON_BLOCK, component, [component.module])
+    )
     groups: dict[str, WeightGroup] = {}
     whole = blocks(component.module) if component.role in (Role.DIT, Role.ENCODER) else {}
-    known = {inner: part for path, block in whole.items() for inner, part in _parts(path, block, grain)}
+    known = {inner: part for path, block in whole.items() for inner, part in _parts(path, block, granularity)}
     stays = {
         path: b for path, b in whole.items() if first_blocks_stay and component.role is Role.DIT and path.endswith(".0")
     }
@@ -110,9 +116,9 @@ def split(component: Component, grain: Grain = Grain.BLOCKS, first_blocks_stay: 
                 weight.name, kind, component, list(dict.fromkeys(weight.owners.values()))
             )
         else:
-            group = trunk
+            group = non_block
         group.weights.append(weight)
-    return [fixed, *([trunk] if trunk.weights and trunk is not fixed else []), *groups.values()]
+    return [fixed, *([non_block] if non_block.weights and non_block is not fixed else []), *groups.values()]
 
 
 def _lone_kind(component: Component, weight: Weight) -> Kind | None:

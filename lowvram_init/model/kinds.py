@@ -16,7 +16,7 @@ class Kind(enum.Enum):
     """How a group can leave the card."""
 
     FIXED = "fixed"  # buffers, and whatever else never leaves it
-    TRUNK = "trunk"  # the layers outside the blocks: on the card whenever their component runs
+    NON_BLOCK = "non_block"  # the layers outside the blocks: on the card whenever their component runs
     BLOCK = "block"  # one of a stack of repeated blocks, or a part of one
     LAYER = "layer"  # a large layer of an encoder, outside its blocks
     TABLE = "table"  # an encoder's embedding, which can be looked up on the host
@@ -27,7 +27,7 @@ class Kind(enum.Enum):
         return self in (Kind.BLOCK, Kind.LAYER)
 
 
-class Grain(enum.Enum):
+class Granularity(enum.Enum):
     """How far blocks are split. Finer groups need smaller buffers, but a block with hooks inside compiles badly."""
 
     BLOCKS = enum.auto()

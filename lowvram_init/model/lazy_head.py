@@ -68,7 +68,8 @@ class LazyHead(nn.Module):
         step = max(1, _CHUNK // columns)
         chunks = (self.source.read_rows(start, min(step, rows - start)) for start in range(0, rows, step))
         logits = torch.cat([F.linear(hidden, chunk.to(hidden.device, hidden.dtype)) for chunk in chunks], dim=-1)
-        self.source.file.check_unchanged()
+        for file in self.source.files():
+            file.check_unchanged()
         return logits
 
 
@@ -99,6 +100,7 @@ def _without_head(model: Model, component: Component) -> Component:
 def install_heads(model: Model, device: torch.device) -> None:
     for component in model.components:
         if component.deferred_head and component.traits.head:
-            component.deferred_head.file.hold()
+            for file in component.deferred_head.files():
+                file.hold()
             dtype = next(weight.like.dtype for weight in component.weights if weight.like.is_floating_point())
             setattr(component.module, component.traits.head, LazyHead(component.deferred_head, device, dtype))

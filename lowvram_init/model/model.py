@@ -162,7 +162,7 @@ class Traits:
     # And in a VAE:
     tiling: Mapping[int, Mapping[str, object]] = field(default_factory=dict)  # the attributes to set, by a tile's side
     slicing: str | None = None  # the switch for one image at a time
-    repeatable: Sequence[str] = ()  # the methods that can be called again after a shortage
+    repeatable: Sequence[str] = ()  # the methods that can be called again after running out of memory
     reset: str | None = None  # the method that frees what such a call has left
 
 

@@ -27,9 +27,9 @@ _building = threading.RLock()  # the patches are process-wide
 def replace_data(tensor: Tensor, data: Tensor) -> None:
     """`tensor.data = data`, also to and from meta. The object, its class and its attributes stay."""
     grad = tensor.requires_grad and data.is_floating_point()
-    twin = Tensor._make_subclass(type(tensor), data.detach(), grad)
-    vars(twin).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, twin)
+    replacement = Tensor._make_subclass(type(tensor), data.detach(), grad)
+    vars(replacement).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, replacement)
 
 
 def is_in_place(operator: str) -> bool:

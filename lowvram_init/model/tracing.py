@@ -65,10 +65,10 @@ class _Recorder(TorchDispatchMode):
             return args[0]
         if func is aten._to_copy.default and _key(args[0]) in self.sources and _keeps_values(args[0], kwargs):
             name, stored, _ = self.sources[_key(args[0])]
-            twin = torch.empty_like(args[0], dtype=kwargs.get("dtype"))
-            if twin.numel() == stored.numel:
-                self.sources[_key(twin)] = (name, stored, twin)
-                return twin
+            converted = torch.empty_like(args[0], dtype=kwargs.get("dtype"))
+            if converted.numel() == stored.numel:
+                self.sources[_key(converted)] = (name, stored, converted)
+                return converted
         for leaf in tree_leaves((args, kwargs)):
             if isinstance(leaf, Tensor) and leaf.is_meta:
                 self.needs_values(leaf)
@@ -140,9 +140,9 @@ def trace_load_weights(
                 yield name, read(stored)
                 continue
             dtype = torch.get_default_dtype() if stored.is_quantized else stored.dtype
-            stand_in = torch.empty(stored.shape, dtype=dtype, device="meta")
-            recorder.sources[_key(stand_in)] = (name, stored, stand_in)
-            yield name, stand_in
+            placeholder = torch.empty(stored.shape, dtype=dtype, device="meta")
+            recorder.sources[_key(placeholder)] = (name, stored, placeholder)
+            yield name, placeholder
         current.clear()
 
     while True:  # after a source that raises, go on with the next, so that one message lists them all

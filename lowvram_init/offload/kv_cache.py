@@ -11,7 +11,7 @@ from lowvram_init.model.model import Component
 from lowvram_init.offload.call_wrappers import outside_graphs
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.spill import Bundle, Spilled, SpillStore
-from lowvram_init.planning.turns import transit_bytes
+from lowvram_init.planning.phase_layout import transit_bytes
 
 Entry = MutableMapping[str, Any]
 

@@ -8,9 +8,9 @@ import torch
 
 from lowvram_init.offload.residency import Residency
 from lowvram_init.offload.state import OffloadGroup, State
+from lowvram_init.planning.phase_layout import ComponentPhase, GroupSize, find_phases, lay_out, weights_by_offload
 from lowvram_init.planning.plan import Plan
 from lowvram_init.planning.request import Phase, PhaseBytes
-from lowvram_init.planning.turns import GroupSize, Turn, find_turns, lay_out, weights_by_eviction
 from lowvram_init.system import allocator
 
 
@@ -37,9 +37,9 @@ class PhaseTracker:
         self, residency: Residency, plan: Plan, groups: Mapping[GroupSize, OffloadGroup], device: torch.device
     ) -> None:
         self._residency, self._device = residency, device
-        self._groups = {item: groups[item] for item in plan.eviction_order}
-        self._phases = find_turns(plan.places)
-        self._current: Turn | None = None
+        self._groups = {item: groups[item] for item in plan.offload_order}
+        self._phases = find_phases(plan.places)
+        self._current: ComponentPhase | None = None
         self._denoiser_budget = 0
         self._allocated = self._peak = self._refusals = self._moved = 0  # as they were when measuring began
         self.usage = Usage()
@@ -49,7 +49,7 @@ class PhaseTracker:
         offloadable = set(self._residency.offloadable())
         order = [item for item, group in self._groups.items() if group in offloadable]
         sizes = itertools.accumulate((self._groups[item].nbytes for item in order), initial=0)
-        return list(zip(sizes, weights_by_eviction(self._phases, self._not_resident(), order), strict=True))
+        return list(zip(sizes, weights_by_offload(self._phases, self._not_resident(), order), strict=True))
 
     def start(self, denoiser_budget: int) -> None:
         """No phase is under way. The denoising phase may onload `denoiser_budget` bytes."""
@@ -69,7 +69,7 @@ class PhaseTracker:
         allocator.release_cache(self._device)
         layout = lay_out(following, self._not_resident(), self._denoiser_budget)
         self.usage.phase, self.usage.weights = following.phase, layout.nbytes
-        self._residency.start_phase([self._groups[item] for item in layout.restored], layout.transit)
+        self._residency.start_phase([self._groups[item] for item in layout.onloaded], layout.transit)
         self._current = following
         self._moved = self._moved_so_far()
         self._peak = torch.accelerator.max_memory_allocated(self._device)

@@ -6,8 +6,8 @@ from lowvram_init.model.kinds import Kind
 from lowvram_init.offload.segments import Segment, pinned_segments
 from lowvram_init.offload.state import OffloadGroup
 from lowvram_init.planning.budget import PINNABLE
+from lowvram_init.planning.phase_layout import GroupSize
 from lowvram_init.planning.plan import Place, Plan
-from lowvram_init.planning.turns import GroupSize
 from lowvram_init.system import allocator
 from lowvram_init.system.log import logger
 from lowvram_init.system.sizes import mib
@@ -21,7 +21,7 @@ class Pinning:
         # The DiT first: it moves in every step.
         self._wanted = [
             item
-            for item in reversed(plan.eviction_order)
+            for item in reversed(plan.offload_order)
             if plan.places[item] is Place.HOST and item.kind is not Kind.TABLE
         ]
         self.segments: dict[GroupSize, list[Segment]] = {}

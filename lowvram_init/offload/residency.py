@@ -16,7 +16,7 @@ from lowvram_init.model.kinds import Kind
 from lowvram_init.offload.call_wrappers import outside_graphs, remove_streaming_wrapper, set_streaming_wrapper
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.state import OffloadGroup, State, never_fetched
-from lowvram_init.planning.turns import transit_bytes
+from lowvram_init.planning.phase_layout import transit_bytes
 from lowvram_init.system import device as devices
 from lowvram_init.system import host_memory
 from lowvram_init.system.out_of_memory import suppress_out_of_memory
@@ -70,7 +70,9 @@ class Residency:
     def _idle(self, *states: State) -> list[OffloadGroup]:
         """Non-block layers may move in the middle of their component's call, since each phase starts with them."""
         running = set(self._running)
-        return [group for group in self._in(*states) if group.kind is Kind.TRUNK or running.isdisjoint(group.modules)]
+        return [
+            group for group in self._in(*states) if group.kind is Kind.NON_BLOCK or running.isdisjoint(group.modules)
+        ]
 
     def _displaced(self) -> list[OffloadGroup]:
         """Those that the load placed on the card, and that are not resident now."""
@@ -269,7 +271,7 @@ class Residency:
         for module in group.modules:
             undo.enter_context(module.register_state_dict_pre_hook(lambda *args: self._saving.add(group)))
             undo.enter_context(module.register_state_dict_post_hook(functools.partial(self._fill_state_dict, group)))
-            if group.kind is Kind.TRUNK:  # This is for a call outside a request.
+            if group.kind is Kind.NON_BLOCK:  # This is for a call outside a request.
                 undo.enter_context(module.register_forward_pre_hook(outside_graphs(self._before_component, group)))
             else:
                 set_streaming_wrapper(module, functools.partial(self._call, group))

@@ -17,8 +17,8 @@ from lowvram_init.offload.savers.memory_saver import Workspace
 from lowvram_init.offload.spill import SpillStore
 from lowvram_init.offload.state import HeldTensor, OffloadGroup, note_unchanged
 from lowvram_init.planning.budget import PINNABLE
+from lowvram_init.planning.phase_layout import GroupSize
 from lowvram_init.planning.plan import Place, Plan
-from lowvram_init.planning.turns import GroupSize
 from lowvram_init.system import allocator
 
 
@@ -31,7 +31,7 @@ def make_groups(
 ) -> dict[GroupSize, OffloadGroup]:
     """Those that can leave the card, as they are declared."""
     groups: dict[GroupSize, OffloadGroup] = {}
-    movable, placeholders = set(plan.eviction_order), Placeholders(device)
+    movable, placeholders = set(plan.offload_order), Placeholders(device)
     for group, item in items.items():
         if item in movable:
             held = [tensor for weight in group.weights for tensor in tensors[weight]]
@@ -47,7 +47,7 @@ def make_residency(plan: Plan, groups: Mapping[GroupSize, OffloadGroup], device:
     roles = {item.component: item.role for item in groups}
     return Residency(
         [[group for item, group in groups.items() if item.component == name] for name in roles],
-        [groups[item] for item in plan.eviction_order],
+        [groups[item] for item in plan.offload_order],
         Prefetcher(device),
         host_spare=plan.budget.host - plan.bytes_in(Place.HOST),
         lock=LOCK,

@@ -188,4 +188,4 @@ def _is_resident(plan: Plan, component: str) -> bool:
     """Its blocks are on the card whenever it runs; or, with no card, in host memory."""
     home = Place.HOST if plan.budget.card is None else Place.CARD
     own = (item for item in plan.places if item.component == component and item.kind is Kind.BLOCK)
-    return all(plan.places[item] is home or item in plan.restored for item in own)
+    return all(plan.places[item] is home or item in plan.onloaded for item in own)

@@ -14,9 +14,9 @@ _WSL_RESERVE = 1024 * MIB  # Windows moves a full card's memory to the host, and
 
 
 def find_budget(
-    options: Options, device: torch.device, *, ranks: int = 1, plan_only: bool = False, evictable: int = 0
+    options: Options, device: torch.device, *, ranks: int = 1, plan_only: bool = False, offloadable: int = 0
 ) -> Budget:
-    """`ranks` processes share the host, and other models here could give up `evictable` bytes of the card."""
+    """`ranks` processes share the host, and other models here could give up `offloadable` bytes of the card."""
     if options.ram is None:
         allocator.release_pinned_cache(device)  # an earlier model's
     budget = host_budget(options, ranks)
@@ -25,10 +25,10 @@ def find_budget(
     if device == CPU:
         return budget
     memory = CardMemory(
-        free=allocator.available(device) + evictable,
+        free=allocator.available(device) + offloadable,
         total=allocator.total(device),
         usual_reserve=_WSL_RESERVE if allocator.in_wsl() else RESERVE,
-        held=allocator.allocated(device) - evictable,
+        held=allocator.allocated(device) - offloadable,
     )
     allocator.release_cache(device)
     gaps = allocator.gaps(device)

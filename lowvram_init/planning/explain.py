@@ -16,15 +16,17 @@ def _components(plan: Plan) -> dict[str, dict[str, Any]]:
         items = [item for item in plan.places if item.component == name]
         blocks = [item for item in items if item.kind is Kind.BLOCK]
         resident = sum(plan.places[item] is Place.CARD for item in blocks)
-        in_steps = resident + sum(item in plan.restored for item in blocks)
+        in_steps = resident + sum(item in plan.onloaded for item in blocks)
         if all(plan.places[item] is Place.CARD for item in items):
             place = "card"
         elif plan.budget.card is None:
             place = "host"
         elif in_steps == len(blocks) > resident or not blocks:
-            place = "card in its turn"
+            place = "card while it runs"
         else:
-            place = f"{in_steps} of {len(blocks)} blocks on the card" + (" in its turn" if in_steps > resident else "")
+            place = f"{in_steps} of {len(blocks)} blocks on the card" + (
+                " while it runs" if in_steps > resident else ""
+            )
         components[name] = {
             "format": max(items, key=lambda item: (item.quantized, item.nbytes)).format,
             "place": place,

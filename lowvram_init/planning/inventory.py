@@ -6,18 +6,18 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from lowvram_init.model.kinds import Grain, Role
+from lowvram_init.model.kinds import Granularity, Role
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.budget import Budget
 from lowvram_init.planning.cards import Card
-from lowvram_init.planning.grains import choose_grain
+from lowvram_init.planning.granularity import choose_granularity
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.options import Options
+from lowvram_init.planning.phase_layout import GroupSize
 from lowvram_init.planning.plan import Plan, make_plan
 from lowvram_init.planning.quantization import NONE, Quantization
 from lowvram_init.planning.savers import Saver
 from lowvram_init.planning.speed import Work, step_seconds
-from lowvram_init.planning.turns import GroupSize
 from lowvram_init.system.sizes import mib
 
 Formats = Mapping[str, str]  # a format's name by component, for those that can be quantized
@@ -27,7 +27,7 @@ Formats = Mapping[str, str]  # a format's name by component, for those that can 
 class Variant:
     """One component in one format."""
 
-    groups: Mapping[Grain, Sequence[GroupSize]]
+    groups: Mapping[Granularity, Sequence[GroupSize]]
     widened_layer: int = 0
     include_saving: int = 0  # what `include` could still save
     work: Work | None = None  # of a DiT
@@ -36,11 +36,11 @@ class Variant:
 
     @property
     def role(self) -> Role:
-        return self.groups[Grain.BLOCKS][0].role
+        return self.groups[Granularity.BLOCKS][0].role
 
     @property
     def nbytes(self) -> int:
-        return sum(group.nbytes for group in self.groups[Grain.BLOCKS])
+        return sum(group.nbytes for group in self.groups[Granularity.BLOCKS])
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,13 @@ class Inventory:
         requests = options.requests(estimator.usual_requests()) if estimator else ()
         is_cached = self.through_cache and any(format != NONE for format in formats.values())
 
-        def plan_with(grain: Grain) -> Plan:
-            groups = [group for variant in variants for group in variant.groups[grain]]
+        def plan_with(granularity: Granularity) -> Plan:
+            groups = [group for variant in variants for group in variant.groups[granularity]]
             if is_cached:
                 groups = [dataclasses.replace(group, best_mapped=True) for group in groups]
             return make_plan(groups, budget, self.mode, estimator, requests, self.savers)
 
-        return choose_grain(plan_with)[1]
+        return choose_granularity(plan_with)[1]
 
     def step_seconds(self, formats: Formats, plan: Plan, card: Card) -> tuple[float, float] | None:
         """Of the main DiT."""

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lowvram_init.model.kinds import Kind, Role
+from lowvram_init.planning.phase_layout import GroupSize, find_phases, weights_by_offload
 from lowvram_init.planning.request import PhaseBytes
-from lowvram_init.planning.turns import GroupSize, find_turns, weights_by_eviction
 
 
 class Mode(enum.Enum):
@@ -27,32 +27,32 @@ class Mode(enum.Enum):
 
 
 class Layout(NamedTuple):
-    """One such way: the first groups of an order of eviction are off the card, and the others stay on it."""
+    """One such way: the first groups of an order of offloading are off the card, and the others stay on it."""
 
     order: Sequence[GroupSize]
-    evicted: int  # this many of `order` are off the card between requests
+    offloaded_count: int  # this many of `order` are off the card between requests
     weights: PhaseBytes  # the least that each phase then has on the card
     host: int = 0  # the least that the host then holds, with all mapped that can be
 
     @property
     def offloaded(self) -> Sequence[GroupSize]:
-        return self.order[: self.evicted]
+        return self.order[: self.offloaded_count]
 
     def peak(self, activations: PhaseBytes) -> int:
         return max(map(operator.add, self.weights, activations))
 
 
 def find_layouts(items: Sequence[GroupSize], mode: Mode) -> list[list[Layout]]:
-    """One list for each order of eviction, with the fullest card first."""
+    """One list for each order of offloading, with the fullest card first."""
     total = sum(item.nbytes for item in items)
     if mode is Mode.WHOLE:
         return [[Layout([], 0, PhaseBytes(total, total, total))]]
-    turns = find_turns(items)
+    phases = find_phases(items)
 
     def along(order: Sequence[GroupSize]) -> list[Layout]:
         hosts = itertools.accumulate((item.nbytes - item.mappable for item in order), initial=0)
         layouts = []
-        for count, (changes, host) in enumerate(zip(weights_by_eviction(turns, (), order), hosts, strict=True)):
+        for count, (changes, host) in enumerate(zip(weights_by_offload(phases, (), order), hosts, strict=True)):
             weights = PhaseBytes(*(total + change for change in changes))
             layouts.append(Layout(order, count, weights, host))
         return layouts
@@ -60,11 +60,11 @@ def find_layouts(items: Sequence[GroupSize], mode: Mode) -> list[list[Layout]]:
     once, steps, idle, last = _tiers(items)
     if not mode.is_preset:
         return [along(once + steps + idle + last), along(once + idle + steps + last)]
-    trunks = sorted(idle + last, key=lambda item: item.role is Role.VAE)
+    non_blocks = sorted(idle + last, key=lambda item: item.role is Role.VAE)
     always_off = len(once) + len(steps)
     if mode is Mode.CPU_OFFLOAD:
-        always_off += sum(trunk.role is not Role.VAE for trunk in trunks)
-    return [along(once + steps + trunks)[always_off:]]
+        always_off += sum(non_block.role is not Role.VAE for non_block in non_blocks)
+    return [along(once + steps + non_blocks)[always_off:]]
 
 
 def leanest(layouts: Iterable[Layout]) -> list[Layout]:
@@ -82,17 +82,17 @@ def _spread(index: int) -> float:
 
 
 def _tiers(items: Sequence[GroupSize]) -> tuple[list[GroupSize], ...]:
-    """Blocks that run once, blocks that run in every step, trunks that are idle in the steps, and the DiTs' trunks."""
+    """Blocks that run once, blocks that run in every step, non-block layers that are idle then, and the DiTs' own."""
     seen: dict[str, int] = {}
     ranks = {}
     for item in items:
-        if item.kind not in (Kind.FIXED, Kind.TRUNK):
+        if item.kind not in (Kind.FIXED, Kind.NON_BLOCK):
             seen[item.component] = seen.get(item.component, -1) + 1
             ranks[item] = (item.kind is not Kind.TABLE, -_spread(seen[item.component]))  # tables cost nothing there
     blocks = sorted(ranks, key=ranks.__getitem__)
-    trunks = sorted((item for item in items if item.kind is Kind.TRUNK), key=lambda item: item.role is Role.VAE)
+    non_blocks = sorted((item for item in items if item.kind is Kind.NON_BLOCK), key=lambda item: item.role is Role.VAE)
     once = [item for item in blocks if item.role is not Role.DIT]
     steps = [item for item in blocks if item.role is Role.DIT]
-    idle = [item for item in trunks if item.role is not Role.DIT]
-    last = [item for item in trunks if item.role is Role.DIT]
+    idle = [item for item in non_blocks if item.role is not Role.DIT]
+    last = [item for item in non_blocks if item.role is Role.DIT]
     return once, steps, idle, last

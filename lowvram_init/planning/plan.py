@@ -17,9 +17,9 @@ from lowvram_init.model.kinds import Kind, Role
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.budget import PAGES, Budget
 from lowvram_init.planning.layouts import Layout, Mode, find_layouts, leanest
+from lowvram_init.planning.phase_layout import ComponentPhase, GroupSize, find_phases, lay_out
 from lowvram_init.planning.request import Phase, PhaseBytes, Request
 from lowvram_init.planning.savers import Effect, Saver, choose, reduced
-from lowvram_init.planning.turns import GroupSize, Turn, find_turns, lay_out
 from lowvram_init.system.sizes import MIB
 
 _MOST_SLACK = 256 * MIB
@@ -38,7 +38,7 @@ class Place(enum.Enum):
 class Plan:
     """A place for every group, and what each phase of a request takes of the budgets.
 
-    A group that is off the card comes back in one of two ways. It is `restored` for as long as its component runs, or
+    A group that is off the card comes back in one of two ways. It is `onloaded` for as long as its component runs, or
     it is streamed through two buffers each time that it is called. A plan that does not fit is the one that comes
     nearest, so that a refusal can say what is needed.
     """
@@ -50,10 +50,10 @@ class Plan:
     savers: tuple[Saver, ...] = ()
     activations: PhaseBytes = _NOTHING  # estimates
     weights: PhaseBytes = _NOTHING  # on the card, those in transit included
-    restored: frozenset[GroupSize] = frozenset()  # offloaded groups that are on the card for their component's turn
+    onloaded: frozenset[GroupSize] = frozenset()  # offloaded groups that are on the card while their component runs
     spill: int = 0  # what the savers move off the card
     least_card: int = 0  # the smallest budget that could serve `request`
-    eviction_order: Sequence[GroupSize] = ()  # the groups that can leave the card
+    offload_order: Sequence[GroupSize] = ()  # the groups that can leave the card
     smaller_than_usual: bool = False
     step_bytes: int = 0  # the weights that cross the bus in each denoising step, in which only one main DiT runs
 
@@ -106,7 +106,7 @@ class Plan:
         """The weights that cross the bus once in a request."""
         if self.budget.card is None:
             return 0
-        once = (item for item in self._offloaded() if item.role is not Role.DIT or item in self.restored)
+        once = (item for item in self._offloaded() if item.role is not Role.DIT or item in self.onloaded)
         return sum(item.nbytes for item in once if item.kind is not Kind.TABLE)
 
     @property
@@ -175,7 +175,7 @@ def make_plan(
         requests = requests or estimator.usual_requests()
         needs = [_Need(on_host, estimator, request, savers, request is not requests[0]) for request in requests]
 
-    # The host comes first, since a request or a saver that needs more evicted than it can hold is no choice at all.
+    # The host comes first, since a request or a saver that needs more offloaded than it can hold is no choice at all.
     held = [layout for layout in layouts if layout.host <= budget.host]
     lean = leanest(held)
     for need in needs if held else ():
@@ -256,53 +256,55 @@ def _with_best_layout(plan: Plan, layouts: Sequence[Layout]) -> Plan:
     # The gaps and the allocator's last pages are filled only as far as no layout can do without them.
     limit = max(_most(plan.budget), min(layout.peak(plan.activations) for layout in layouts))
     fitting = [layout for layout in layouts if layout.peak(plan.activations) <= limit]
-    turns = [turn for turn in find_turns(plan.places) if turn.phase is Phase.DENOISE]
+    phases = [running for running in find_phases(plan.places) if running.phase is Phase.DENOISE]
     total = sum(item.nbytes for item in plan.places)
 
     def moved(layout: Layout) -> tuple[int, int]:
         off = layout.offloaded
         room = _room(plan, total - sum(item.nbytes for item in off), Phase.DENOISE)
-        step = max((lay_out(turn, off, room).streamed_bytes for turn in turns), default=0)
+        step = max((lay_out(running, off, room).streamed_bytes for running in phases), default=0)
         return step, sum(item.nbytes for item in off if item.kind is not Kind.TABLE)
 
-    return _placed(plan, min(_worth_trying(fitting, turns), key=moved))
+    return _placed(plan, min(_worth_trying(fitting, phases), key=moved))
 
 
-def _worth_trying(layouts: Sequence[Layout], turns: Sequence[Turn]) -> Iterator[Layout]:
-    """Evicting one more group is of use only if some denoiser runs without it. Otherwise it just comes back."""
+def _worth_trying(layouts: Sequence[Layout], phases: Sequence[ComponentPhase]) -> Iterator[Layout]:
+    """Offloading one more group is of use only if some denoiser runs without it. Otherwise it just comes back."""
     yield layouts[0]
     for before, layout in itertools.pairwise(layouts):
-        is_next = layout.order is before.order and layout.evicted == before.evicted + 1
-        if not is_next or any(layout.order[before.evicted].component not in turn.components for turn in turns):
+        is_next = layout.order is before.order and layout.offloaded_count == before.offloaded_count + 1
+        if not is_next or any(
+            layout.order[before.offloaded_count].component not in running.components for running in phases
+        ):
             yield layout
 
 
 def _room(plan: Plan, resident: int, phase: Phase) -> int:
-    """What a turn may bring to the card."""
+    """What a phase may bring to the card."""
     if plan.mode is Mode.LAYERWISE_OFFLOAD:
         return 0
     return _most(plan.budget) - resident - plan.activations[phase]
 
 
 def _placed(plan: Plan, layout: Layout) -> Plan:
-    """What the layout does not evict stays on the card. The denoiser's turn gets as much more as fits."""
+    """What the layout does not offload stays on the card. The denoising phase gets as much more as fits."""
     places = dict.fromkeys(plan.places, Place.CARD) | dict.fromkeys(layout.offloaded, Place.HOST)
     resident = sum(item.nbytes for item, place in places.items() if place is Place.CARD)
     weights = PhaseBytes(resident, resident, resident)
-    restored: set[GroupSize] = set()
+    onloaded: set[GroupSize] = set()
     step_bytes = 0
-    for turn in find_turns(places):
-        own = lay_out(turn, layout.offloaded, _room(plan, resident, turn.phase))
-        restored.update(own.restored)
-        weights = weights.changed(turn.phase, max(weights[turn.phase], resident + own.nbytes))
-        if turn.phase is Phase.DENOISE:
+    for running in find_phases(places):
+        own = lay_out(running, layout.offloaded, _room(plan, resident, running.phase))
+        onloaded.update(own.onloaded)
+        weights = weights.changed(running.phase, max(weights[running.phase], resident + own.nbytes))
+        if running.phase is Phase.DENOISE:
             step_bytes = max(step_bytes, own.streamed_bytes)
     plan = dataclasses.replace(
         plan,
         places=places,
         weights=weights,
-        restored=frozenset(restored),
-        eviction_order=layout.order,
+        onloaded=frozenset(onloaded),
+        offload_order=layout.order,
         step_bytes=step_bytes,
     )
     return _with_files_mapped(plan)

@@ -38,7 +38,7 @@ class Saver(abc.ABC):
 
     name: ClassVar[str]
     effect: ClassVar[Effect]
-    phase: ClassVar[Phase]  # in which a shortage calls for it
+    phase: ClassVar[Phase]  # in which running out of memory calls for it
     always_on: bool = False  # the user has turned it on for every request
 
     @abc.abstractmethod

@@ -100,7 +100,7 @@ def step_seconds(plan: Plan, work: Work, estimator: ActivationEstimator, card: C
 def _unpinned_bytes(plan: Plan) -> tuple[int, int]:
     """Of what moves in a step: the bytes that pass through staging buffers, and those of them that a disk must give."""
     streamed = [i for i, place in plan.places.items() if i.role is Role.DIT and place is not Place.CARD]
-    streamed = [item for item in streamed if item not in plan.restored]
+    streamed = [item for item in streamed if item not in plan.onloaded]
     total = sum(item.nbytes for item in streamed)
     # Of several main DiTs, only one runs in a step.
     mapped = plan.bytes_in(Place.FILE, streamed) * plan.step_bytes // total if total else 0

@@ -59,10 +59,10 @@ class LazyTensor(Tensor):
         return func(*args, **kwargs)
 
     def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        stand_in = torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
-        views = func(stand_in, *args, **kwargs)
+        placeholder = torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
+        views = func(placeholder, *args, **kwargs)
         if func is torch.ops.aten.select.int and args[0] == 0 and (row := self.compute_row):
-            return self.like(views, self.device, lambda: row(args[1] % len(stand_in)), self.refusal)
+            return self.like(views, self.device, lambda: row(args[1] % len(placeholder)), self.refusal)
         if isinstance(views, Tensor):
             return self.like(views, self.device, lambda: func(self.compute(), *args, **kwargs), self.refusal)
 

@@ -181,7 +181,7 @@ def test_doctor_reports_the_machine_and_a_plugin_that_is_shut_out(cli, monkeypat
     for part in (
         torch.__version__.partition("+")[0],
         "plugin registered",
-        "seams hold",
+        "patch points hold",
         "int8 torch passes",
         "fp8 cutlass does not exist",
     ):

@@ -8,7 +8,7 @@ import sys
 import pytest
 from checkpoints import edit_json, edit_tensors
 
-from lowvram_init.integrations import seams
+from lowvram_init.integrations import patch_points
 
 pytestmark = pytest.mark.long
 BUILDING = "building the model"
@@ -63,8 +63,8 @@ def test_a_changed_config_header_version_or_option_is_noticed(plan, model, monke
     flags = ("--vram", "1GiB", "-q", "int8")
     before, _ = plan(*flags)
     assert plan(*flags, "--include", "*")[0]["components"] != before["components"]
-    stock = seams.installed
-    monkeypatch.setattr(seams, "installed", lambda name: "99" if name == "diffusers" else stock(name))
+    stock = patch_points.installed
+    monkeypatch.setattr(patch_points, "installed", lambda name: "99" if name == "diffusers" else stock(name))
     assert [plan(*flags), plan(*flags)] == [(before, True), (before, False)]
     edit_json(model / "transformer/config.json", num_layers=3)
     assert "transformer_blocks.2" in plan(*flags)[0]

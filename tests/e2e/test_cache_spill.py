@@ -12,9 +12,9 @@ import server
 import torch
 from engines import engine, offload_everything, stream_everything
 from forcing import forced, phase_budget, spill_budget, split_into
-from softcard.shortages import FORMS
+from softcard.out_of_memory import FORMS
 
-from lowvram_init.model.kinds import Grain, Kind
+from lowvram_init.model.kinds import Granularity, Kind
 from lowvram_init.offload.spill import SpillStore
 from lowvram_init.system.sizes import GIB, MIB
 
@@ -98,7 +98,7 @@ class TestOnSmall:
             assert roomy.paint(**GUIDED).tobytes() != expected
 
     @pytest.mark.parametrize(("room", "streamed"), [(GIB, [0]), (30 * MIB, range(1, 16)), (0, [16])])
-    def test_trunks_and_blocks_that_are_restored_for_a_turn_are_exact(self, room, streamed, roomy, expected):
+    def test_groups_that_are_onloaded_for_a_phase_are_exact(self, room, streamed, roomy, expected):
         offload_everything(roomy.residency)
         moved = roomy.residency.prefetcher.moved
         moved.clear()
@@ -106,13 +106,13 @@ class TestOnSmall:
         with phase_budget(room):
             assert roomy.paint(**GUIDED).tobytes() == expected
         trips = {group.name: moved.get(group.name, 0) // group.nbytes for group in roomy.residency.groups}
-        assert trips["vae.trunk"] == trips["transformer.trunk"] == trips["text_encoder.trunk"] == 1
+        assert trips["vae.non_block"] == trips["transformer.non_block"] == trips["text_encoder.non_block"] == 1
         assert sum(count > 1 for name, count in trips.items() if name.startswith("transformer.")) in streamed
 
 
 def test_layers_as_groups_are_exact_alone_and_with_every_other_exact_saver(small, roomy_image):
     expected = roomy_image()
-    with split_into(Grain.LAYERS), engine(small, quantization="int8") as running:
+    with split_into(Granularity.LAYERS), engine(small, quantization="int8") as running:
         names = [group.name for group in running.residency.groups if group.kind is Kind.BLOCK]
         assert "transformer.transformer_blocks.0.attn" in names
         stream_everything(running.residency)

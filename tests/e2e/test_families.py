@@ -97,5 +97,5 @@ def test_a_family_streams_the_same_fp8_image_from_its_export(family, families, b
     with engine(tmp_path / "out") as exported:
         stream_everything(exported.residency)
         assert exported.paint(**request).tobytes() == expected.tobytes()
-        groups = [group for group in exported.residency.groups if group.kind is not Kind.TRUNK]
+        groups = [group for group in exported.residency.groups if group.kind is not Kind.NON_BLOCK]
         assert sum(group.host_cost for group in groups) < 0.02 * sum(group.nbytes for group in groups)

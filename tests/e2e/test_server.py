@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from engines import engine
 from server import Server, environment, image_of
-from softcard.shortages import FORMS
+from softcard.out_of_memory import FORMS
 
 from lowvram_init.cli.probes.images import psnr
 
@@ -26,7 +26,7 @@ def test_the_demo_runs_out_of_memory_with_the_stock_loader_and_paints_with_ours(
     assert [path.parent.name for path in tmp_path.glob("*/image.png")] == ["lowvram"]
 
 
-def test_fifty_mixed_requests_leave_memory_where_it_was_and_shortages_change_no_image(small, tmp_path):
+def test_fifty_mixed_requests_leave_memory_where_it_was_and_running_out_changes_no_image(small, tmp_path):
     statuses = {"64x64": 200, "128x128": 200, "192x128": 200, "448x448": 200, "4096x4096": 400}
     each = '{"transformer": {"method": "int8"}, "text_encoder": "int8"}'
     flags = [

@@ -90,7 +90,9 @@ def test_quantized_files_stream_from_where_they_are(flux, tmp_path):
     expected, residency = paint_pipeline(pipeline), pipeline._lowvram.requests.residency
     stream_everything(residency)
     replaced = [group for group in residency.groups if group.name.partition(".")[0] in components]
-    replaced = [group for group in replaced if group.kind is not Kind.TRUNK]  # whose weights are decoded as they load
+    replaced = [
+        group for group in replaced if group.kind is not Kind.NON_BLOCK
+    ]  # whose weights are decoded as they load
     assert sum(group.host_cost for group in replaced) < 0.01 * sum(group.nbytes for group in replaced)
     assert paint_pipeline(pipeline) == expected
 

@@ -7,7 +7,7 @@ import pytest
 import server
 
 from lowvram_init import OptionError, UnsupportedError, load, load_pipeline
-from lowvram_init.integrations import plugin, seams
+from lowvram_init.integrations import patch_points, plugin
 
 CHEAP = """
 import sys
@@ -43,13 +43,13 @@ def test_it_changes_nothing_for_other_load_formats(tiny):
 
 
 @pytest.mark.slow
-def test_every_seam_holds():
-    assert seams.moved() == []
+def test_every_patch_point_holds():
+    assert patch_points.moved() == []
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("module", "path"), [seam[:2] for seam in seams.SEAMS])
-def test_a_moved_seam_stops_the_start_and_names_the_versions(module, path, tiny, monkeypatch):
+@pytest.mark.parametrize(("module", "path"), [point[:2] for point in patch_points.PATCH_POINTS])
+def test_a_moved_patch_point_stops_the_start_and_names_the_versions(module, path, tiny, monkeypatch):
     from vllm_omni import Omni
 
     owner, _, name = path.rpartition(".")
@@ -84,14 +84,14 @@ def test_a_deploy_file_that_just_misses_never_falls_back_in_silence(stage, load_
 def test_a_name_that_upstream_has_dropped_stops_the_start(tiny, monkeypatch):
     from vllm_omni import Omni
 
-    monkeypatch.setitem(seams.MENTIONS, "vllm_omni/diffusion/offloader/offload_plan.py", ("_offload_scheme",))
+    monkeypatch.setitem(patch_points.MENTIONS, "vllm_omni/diffusion/offloader/offload_plan.py", ("_offload_scheme",))
     with pytest.raises(UnsupportedError, match=r"offload_plan\.py no longer has _offload_scheme"):
         Omni(str(tiny), load_format="lowvram")
 
 
 @pytest.mark.parametrize("file", ["diffusers/models/modeling_utils.py", "transformers/modeling_utils.py"])
 def test_so_does_a_private_name_of_diffusers_or_transformers_in_python(file, lm, flux, monkeypatch):
-    monkeypatch.setitem(seams.HUGGINGFACE_MENTIONS, file, ("_a_dropped_name",))
+    monkeypatch.setitem(patch_points.HUGGINGFACE_MENTIONS, file, ("_a_dropped_name",))
     for start in (lambda: load(lm), lambda: load_pipeline(flux)):
         with pytest.raises(UnsupportedError, match=rf"(?s){file} no longer has _a_dropped_name.*install diffusers=="):
             start()

@@ -74,8 +74,8 @@ def wan(families, tmp_path_factory):
 
 
 def test_each_start_equals_one_with_no_cache_after_a_start_with_the_same_files(wan, tmp_path):
-    """Neighbours differ only in which DiT gets a file, or in the number or the order of the LoRAs."""
-    for components, loras in [(0, 0), (1, 0), (2, 0), (3, 0), (0, 1), (0, 2), (0, 4), (0, 5), (0, 6)]:
+    """Neighbours differ only in which DiT gets a file, or in the strength, number or order of the LoRAs."""
+    for components, loras in [(0, 0), (1, 0), (2, 0), (3, 0), (0, 1), (0, 3), (0, 2), (0, 4), (0, 5), (0, 6)]:
         wan[1]((components, loras, 0, 0, 0), tmp_path)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from engines import paint_pipeline as paint
 from PIL import Image
-from softcard.shortages import FORMS
+from softcard.out_of_memory import FORMS
 
 from lowvram_init import BudgetError, load_pipeline
 from lowvram_init.planning.activations import ActivationEstimator, Activations

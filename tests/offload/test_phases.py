@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from lowvram_init import BudgetError, OptionError, load_pipeline
 from lowvram_init.loading import kernels
-from lowvram_init.model.kinds import Grain, Kind
+from lowvram_init.model.kinds import Granularity, Kind
 from lowvram_init.offload.state import OffloadGroup
 from lowvram_init.planning.activations import Activations
 from lowvram_init.planning.request import Request
@@ -171,7 +171,7 @@ def test_every_family_gives_the_same_bytes_in_layers(family, families):
         arguments = {"num_inference_steps": 2, "generator": torch.manual_seed(0), "output_type": "np"}
         return pipeline(prompt="a fox", height=32, width=32, **arguments, **SHORT.get(family, {}))[0].tobytes()
 
-    with split_into(Grain.LAYERS):
+    with split_into(Granularity.LAYERS):
         pipeline = load_pipeline(families[family], quantization="int8")
     expected = image()
     stream_everything(residency(pipeline))
@@ -286,7 +286,7 @@ def test_the_log_counts_the_bytes_that_the_plan_said_a_step_would_move(decoder, 
         assert [paint(pipeline) for _ in range(2)] == [deep_image] * 2
     plan = pipeline._lowvram.plan
     assert plan.step_bytes > 0
-    assert bool(plan.restored) or not decoder
+    assert bool(plan.onloaded) or not decoder
     assert re.findall(r"Weights moved in each denoising step: (.*)", caplog.text) == [mib(plan.step_bytes)] * 2
 
 

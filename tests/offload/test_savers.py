@@ -9,7 +9,7 @@ import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
 from forcing import forced, input_shapes, psnr
-from softcard.shortages import FORMS
+from softcard.out_of_memory import FORMS
 
 from lowvram_init import load_pipeline
 from lowvram_init.loading import kernels

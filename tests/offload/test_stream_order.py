@@ -214,7 +214,7 @@ def spill(streams, card, room, folder):
 
 def bring(streams, card, room, folder):
     """Into memory that a queued kernel still reads, as the allocator may hand it out."""
-    group = OffloadGroup("trunk", [], [HeldTensor(torch.randn(512))], card)
+    group = OffloadGroup("non_block", [], [HeldTensor(torch.randn(512))], card)
     assert not room[1] or group.pin()
     reused = torch.empty(group.nbytes, dtype=torch.uint8, device=card)
     streams.touch("compute", reused, False)

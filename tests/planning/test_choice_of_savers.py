@@ -1,4 +1,4 @@
-"""Which savers a request gets, at first and after a shortage, and how measured peaks correct an estimate."""
+"""Which savers a request gets, at first and after running out of memory, and how measured peaks correct an estimate."""
 
 import dataclasses
 
@@ -64,7 +64,7 @@ def test_the_users_own_tiles_stay_and_can_still_shrink():
         (Phase.DECODE, [(SLICES,), (SLICES, LARGE), (SLICES, SMALL)]),
     ],
 )
-def test_shortages_walk_through_the_savers_of_their_phase_exact_ones_first(phase, expected):
+def test_out_of_memory_errors_walk_through_the_savers_of_their_phase_exact_ones_first(phase, expected):
     tried, chosen = [], ()
     while chosen := stronger(chosen, SAVERS, NEEDS, PAIR, phase):
         tried.append(chosen)

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from lowvram_init.model.kinds import Grain, Kind, Role
+from lowvram_init.model.kinds import Granularity, Kind, Role
 from lowvram_init.offload.savers.cache_spill import CacheSpill
 from lowvram_init.offload.savers.chunking import Chunking
 from lowvram_init.offload.savers.sequential_batch import SequentialBatch
@@ -14,20 +14,20 @@ from lowvram_init.offload.savers.vae_tiling import VaeTiling
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.auto import choose_formats
 from lowvram_init.planning.budget import RESERVE, Budget
-from lowvram_init.planning.grains import choose_grain
+from lowvram_init.planning.granularity import choose_granularity
 from lowvram_init.planning.inventory import Inventory, Variant
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.options import Options
+from lowvram_init.planning.phase_layout import GroupSize
 from lowvram_init.planning.plan import make_plan, usable
 from lowvram_init.planning.request import Phase
-from lowvram_init.planning.turns import GroupSize
 from lowvram_init.system.sizes import GIB, MIB
 
 BITS = {"none": 16, "int8": 8, "int8-convrot": 8, "fp8": 8, "int4": 4.5}
 AUTO = Options.parse({}, "auto")
 
 
-def component(name, role, sizes, kept=0.0, mapped=1.0, trunk=0, table=0, parts=(1, 2), runs_beside=False):
+def component(name, role, sizes, kept=0.0, mapped=1.0, non_block=0, table=0, parts=(1, 2), runs_beside=False):
     """Its variants. `kept` is the part of each block that is not quantized, and `parts` how far blocks can be split."""
 
     def group(kind, size, bits=16, kept=1.0):
@@ -36,10 +36,10 @@ def component(name, role, sizes, kept=0.0, mapped=1.0, trunk=0, table=0, parts=(
         return GroupSize(name, role, kind, nbytes, int(plain * mapped), quantized=bits < 16, runs_beside=runs_beside)
 
     def variant(bits, kept):
-        rest = [group(kind, size) for kind, size in [(Kind.TRUNK, trunk), (Kind.TABLE, table)] if size]
+        rest = [group(kind, size) for kind, size in [(Kind.NON_BLOCK, non_block), (Kind.TABLE, table)] if size]
         groups = {}
-        for grain, count in zip(Grain, (1, *parts), strict=True):
-            groups[grain] = rest + [group(Kind.BLOCK, size // count, bits, kept) for size in sizes * count]
+        for granularity, count in zip(Granularity, (1, *parts), strict=True):
+            groups[granularity] = rest + [group(Kind.BLOCK, size // count, bits, kept) for size in sizes * count]
         return Variant(groups)
 
     variants = {format: variant(bits, kept) for format, bits in BITS.items()}
@@ -56,7 +56,7 @@ def random_component(rng, name, role, **more):
         [rng.choice(sizes) for _ in range(rng.randint(2, 9))],
         kept=rng.choice([0, 0, 0.25, 0.6]),
         mapped=rng.choice([0, 0.7, 1]),
-        trunk=rng.randint(1, 500) * MIB,
+        non_block=rng.randint(1, 500) * MIB,
         parts=rng.choice([(1, 2), (1, 2), (3, 4)]),
         **more,
     )
@@ -70,7 +70,7 @@ def random_inventory(rng):
     quantizable = list(variants)
     if rng.random() < 0.3:
         variants["controlnet"] = random_component(rng, "controlnet", Role.DIT, runs_beside=True)
-    variants["vae"] = component("vae", Role.VAE, [], trunk=rng.randint(50, 700) * MIB, mapped=rng.choice([0, 1]))
+    variants["vae"] = component("vae", Role.VAE, [], non_block=rng.randint(50, 700) * MIB, mapped=rng.choice([0, 1]))
     estimator = ActivationEstimator(
         dit_width=rng.choice([3000, 8000, 16_000]),
         dit_widest=rng.choice([12_000, 60_000]),
@@ -135,8 +135,8 @@ def assert_no_worse(small, large, small_budget):
 
 
 def planner(inventory, format, budget):
-    def plan_with(grain):
-        groups = [group for variants in inventory.variants.values() for group in variants[format].groups[grain]]
+    def plan_with(granularity):
+        groups = [group for variants in inventory.variants.values() for group in variants[format].groups[granularity]]
         return make_plan(groups, budget, inventory.mode, inventory.estimator, (), inventory.savers)
 
     return plan_with
@@ -151,7 +151,7 @@ def test_what_fits_fits_every_larger_machine_and_moves_no_more(seeds):
     compared = 0
     for rng in map(random.Random, seeds):
         inventory, format = random_inventory(rng), rng.choice(["none", "int8"])
-        plans = {b: (b, planner(inventory, format, b)(Grain.BLOCKS)) for b in machines(rng, inventory)}
+        plans = {b: (b, planner(inventory, format, b)(Granularity.BLOCKS)) for b in machines(rng, inventory)}
         for budget, plan in plans.values():
             assert not plan.fits or peak(plan) <= budget.card + budget.spare
         for (budget, small), (_, large) in pairs(plans):
@@ -167,12 +167,14 @@ def test_that_holds_whichever_granularity_is_chosen(seeds):
         inventory, plans = random_inventory(rng), {}
         for budget in machines(rng, inventory):
             plan_with = planner(inventory, "int8", budget)
-            grain, plan = choose_grain(plan_with)
-            had_to_split = grain is not Grain.BLOCKS and plan.shortfall < plan_with(Grain.BLOCKS).shortfall
-            plans[budget] = budget, grain, had_to_split, plan
-        for (budget, grain, had_to_split, small), (_, large_grain, _, large) in pairs(plans):
+            granularity, plan = choose_granularity(plan_with)
+            had_to_split = (
+                granularity is not Granularity.BLOCKS and plan.shortfall < plan_with(Granularity.BLOCKS).shortfall
+            )
+            plans[budget] = budget, granularity, had_to_split, plan
+        for (budget, granularity, had_to_split, small), (_, large_granularity, _, large) in pairs(plans):
             assert not small.fits or large.shortfall <= small.shortfall
-            if not (had_to_split and large_grain.value < grain.value):
+            if not (had_to_split and large_granularity.value < granularity.value):
                 compared += assert_no_worse(small, large, budget)
     assert compared > 2 * len(seeds)
 

@@ -11,9 +11,9 @@ from lowvram_init.planning import explain
 from lowvram_init.planning.activations import ActivationEstimator, Activations
 from lowvram_init.planning.budget import Budget
 from lowvram_init.planning.layouts import Mode
+from lowvram_init.planning.phase_layout import GroupSize
 from lowvram_init.planning.plan import Place, make_plan
 from lowvram_init.planning.request import Phase, Request
-from lowvram_init.planning.turns import GroupSize
 from lowvram_init.system.sizes import GIB, MIB
 
 
@@ -30,7 +30,7 @@ class Formula(ActivationEstimator):
 
 DIT = [GroupSize("dit", Role.DIT, Kind.BLOCK, 200 * MIB, quantized=True) for _ in range(32)]
 ENCODER = [GroupSize("encoder", Role.ENCODER, Kind.BLOCK, 100 * MIB, mappable=100 * MIB) for _ in range(30)]
-ITEMS = [*DIT, *ENCODER, GroupSize("vae", Role.VAE, Kind.TRUNK, 600 * MIB)]
+ITEMS = [*DIT, *ENCODER, GroupSize("vae", Role.VAE, Kind.NON_BLOCK, 600 * MIB)]
 ESTIMATOR = Formula()
 TILING = [VaeTiling(512), VaeTiling(256)]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from checkpoints import relative_error
 from planted import FAULTS, kernel_class, planted
-from softcard.shortages import FORMS
+from softcard.out_of_memory import FORMS
 from stored_formats import STORED_FORMATS
 
 from lowvram_init import UnsupportedError
@@ -150,7 +150,7 @@ def test_a_card_that_streams_wrongly_is_refused(card, monkeypatch):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_shortage_is_not_held_against_a_kernel(form, card):
+def test_running_out_of_memory_is_not_held_against_a_kernel(form, card):
     def run(*args):
         raise FORMS[form]()
 

@@ -116,8 +116,8 @@ class Server:
                 gauge.write(struct.pack("<Q", mib << 20))
 
     def fail_next_attention(self, form):
-        """With one of `softcard.shortages.FORMS`."""
-        Path(self._gauges.name, "shortage").write_text(form)
+        """With one of `softcard.out_of_memory.FORMS`."""
+        Path(self._gauges.name, "out-of-memory").write_text(form)
 
     def poison_next(self, module_class):
         """Its next output is NaN. The server needs SOFTCARD_POISON in its environment."""

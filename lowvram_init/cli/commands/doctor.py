@@ -9,7 +9,7 @@ import torch
 from lowvram_init.cli.probes.kernel_speed import relative_speed, shape_to_time
 from lowvram_init.cli.status import status
 from lowvram_init.errors import first_line
-from lowvram_init.integrations import kernels, seams  # noqa: F401 - it registers vLLM's kernels
+from lowvram_init.integrations import kernels, patch_points  # noqa: F401 - it registers vLLM's kernels
 from lowvram_init.integrations.omni import in_process
 from lowvram_init.integrations.plugin import LOAD_FORMAT
 from lowvram_init.offload.streaming_check import check_streaming
@@ -42,10 +42,10 @@ def _plugin_problems() -> list[str]:
     return problems
 
 
-def _seam_problems() -> list[str]:
+def _moved_patch_points() -> list[str]:
     in_process.stay_local()
     try:
-        return seams.moved()
+        return patch_points.moved()
     except Exception as error:  # a broken install is what this command is for
         return [f"importing vLLM-Omni raised {first_line(error)}"]
 
@@ -90,10 +90,10 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     has_omni = importlib.util.find_spec("vllm_omni") is not None
     with status("Importing the libraries"):
         plugin = _plugin_problems()
-        moved = _seam_problems() if has_omni else []
+        moved = _moved_patch_points() if has_omni else []
     device = devices.resolve(None)
     rows = [["python", f"{platform.python_version()} on {platform.platform()}"]]
-    rows += [[name, seams.installed(name)] for name in _PACKAGES]
+    rows += [[name, patch_points.installed(name)] for name in _PACKAGES]
     if device == devices.CPU:
         rows.append(["card", "none found, so the kernels run on the CPU"])
     else:
@@ -105,7 +105,7 @@ def run(args: argparse.Namespace) -> tuple[str, int]:
     rows.append(["host", f"{mib(host_memory.available())} available, {len(os.sched_getaffinity(0))} cores"])
     rows.append(["CPU quantizer", "fused" if INT8.direct_encoder(torch.bfloat16, fused.LANES) else "torch"])
     rows.append(["plugin", "; ".join(plugin) or "registered"])
-    rows.append(["upstream seams", ("; ".join(moved) or "hold") if has_omni else "not checked: no vLLM-Omni"])
+    rows.append(["patch points", ("; ".join(moved) or "hold") if has_omni else "not checked: no vLLM-Omni"])
     shape = shape_to_time(device)
     verdicts = sorted(_kernel_row(kernel, device, shape) for kernel in _kernels(device))
     text = f"{table(rows, left=2)}\n\n{table([['kernel', 'verdict', 'speed against bf16'], *verdicts], left=2)}"

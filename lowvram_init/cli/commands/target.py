@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowvram_init.errors import OptionError
-from lowvram_init.integrations import seams
+from lowvram_init.integrations import patch_points
 from lowvram_init.integrations.plugin import LOAD_FORMAT
 from lowvram_init.integrations.single_files import open_model
 from lowvram_init.planning.options import KEYS, Options
@@ -79,7 +79,7 @@ class Target:
         if "model_index.json" not in self.repository.names():
             return None
         name = str(self.repository.read_json(self.repository.folder / "model_index.json").get("_class_name"))
-        return name if seams.lacks_pipeline(name) and seams.is_in_diffusers(name) else None
+        return name if patch_points.lacks_pipeline(name) and patch_points.is_in_diffusers(name) else None
 
     def _choose_backend(self) -> bool:
         args, installed = self.args, importlib.util.find_spec("vllm_omni") is not None

@@ -14,7 +14,7 @@ from lowvram_init.checkpoint.sources import exported
 from lowvram_init.cli import backend
 from lowvram_init.cli.commands.target import Target
 from lowvram_init.cli.probes import images
-from lowvram_init.cli.probes.activations import LayerLosses, NonFiniteCounter
+from lowvram_init.cli.probes.layer_hooks import LayerLosses, NonFiniteCounter
 from lowvram_init.errors import CheckpointError, OptionError
 from lowvram_init.integrations.huggingface import pipelines, serving
 from lowvram_init.integrations.omni import in_process

@@ -87,7 +87,7 @@ class _RowTracer(TorchDispatchMode):
         super().__init__()
         self._known: dict[int, tuple[StoredTensor, Tensor]] = {}  # the tensor keeps its storage's address taken
 
-    def stand_in(self, stored: StoredTensor) -> Tensor:
+    def placeholder(self, stored: StoredTensor) -> Tensor:
         tensor = torch.empty(stored.shape, dtype=torch.float32, device="meta")
         self._known[tensor.untyped_storage()._cdata] = (stored, tensor)
         return tensor
@@ -108,7 +108,7 @@ class _RowTracer(TorchDispatchMode):
         if func is aten.cat.default and (len(args) == 1 or args[1] == 0):
             parts = [self.stored(part) for part in args[0]]
             if len({part.shape[1:] for part in parts}) == 1:
-                return self.stand_in(StoredTensor.joined(parts[0].name, [Rows(p, 0, p.shape[0]) for p in parts]))
+                return self.placeholder(StoredTensor.joined(parts[0].name, [Rows(p, 0, p.shape[0]) for p in parts]))
         if func is aten.split_with_sizes.default and (len(args) == 2 or args[2] == 0):
             # FLUX's converter knows the proportions, but takes the published width for granted.
             return func(args[0], [size * len(args[0]) // sum(args[1]) for size in args[1]])
@@ -121,10 +121,10 @@ def convert(checkpoint: Checkpoint, converter: Converter, config: Mapping[str, A
     Those that it drops keep their own names, so that the audit finds them.
     """
     tracer = _RowTracer()
-    stand_ins = {name: tracer.stand_in(stored.renamed(name)) for name, stored in checkpoint.items()}
+    placeholders = {name: tracer.placeholder(stored.renamed(name)) for name, stored in checkpoint.items()}
     try:
         with tracer:
-            outputs = converter(checkpoint=stand_ins, config=config)
+            outputs = converter(checkpoint=placeholders, config=config)
         found = {name: tracer.stored(tensor) for name, tensor in outputs.items()}
     except Exception:  # on another model's keys, a converter raises whatever it trips over
         return None
@@ -158,7 +158,7 @@ def trace_names(
     tracer = _RowTracer()
 
     def make(name: str) -> Tensor:
-        return tracer.stand_in(StoredTensor(name, _NO_FILE, 0, (_DIVISIBLE_HEIGHT, 1), torch.float32))
+        return tracer.placeholder(StoredTensor(name, _NO_FILE, 0, (_DIVISIBLE_HEIGHT, 1), torch.float32))
 
     checkpoint = _OnDemand(make) if on_demand else {}
     checkpoint.update({name: make(name) for name in names})

@@ -14,7 +14,7 @@ from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.shards import variants
 from lowvram_init.errors import CheckpointError, OptionError, UnsupportedError, first_line
-from lowvram_init.integrations import seams
+from lowvram_init.integrations import patch_points
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
 from lowvram_init.integrations.huggingface import serving
 from lowvram_init.integrations.huggingface.classes import find_class
@@ -79,7 +79,7 @@ def build(
     pipeline_class: Any = None,
 ) -> tuple[Any, Model]:
     """`given` has the components that are objects already, or None."""
-    seams.check_huggingface()
+    patch_points.check_huggingface()
     given = given or {}
     named, classes = component_classes(repository, given)
     pipeline_class = _class_that_takes({*options.components, *given}, pipeline_class or named)

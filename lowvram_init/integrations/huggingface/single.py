@@ -6,7 +6,7 @@ from typing import Any
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError, OptionError
-from lowvram_init.integrations import seams
+from lowvram_init.integrations import patch_points
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
 from lowvram_init.integrations.huggingface.classes import find_class
 from lowvram_init.integrations.huggingface.components import open_checkpoints, refuse_unread
@@ -60,7 +60,7 @@ def build(
     variant: str | None,
     plan_only: bool = False,
 ) -> Model:
-    seams.check_huggingface()
+    patch_points.check_huggingface()
     wanted, name = parse_dtype(dtype), Path(subfolder).name or "model"
     if others := options.components.keys() - {name}:
         raise OptionError(f"This is one model, named {name!r}, so it has no component {min(others)!r}. Use that name.")

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lowvram_init.errors import LowVramError, OptionError, UnsupportedError
-from lowvram_init.integrations import seams
+from lowvram_init.integrations import patch_points
 from lowvram_init.integrations.plugin import LOAD_FORMAT
 from lowvram_init.planning.quantization import read_quantization
 
@@ -24,13 +24,13 @@ UTILIZATION_KEY = "lowvram_gpu_memory_utilization"
 _ORIGINAL_KEY = "lowvram_original_model"
 _MARK = "lowvram_wrapper"
 _DOWNLOAD_SECONDS = 7 * 24 * 3600
-_originals: dict[str, list[str]] = {}  # the model and commit behind each stand-in folder that upstream was given
+_originals: dict[str, list[str]] = {}  # the model and commit behind each placeholder folder that upstream was given
 
 
 def wrap_resolver(module: ModuleType) -> None:
     stock = getattr(module, "resolve_omni_config", None)
     if stock is None or hasattr(stock, _MARK):
-        return  # the guard reports a missing seam, and only to those who ask for lowvram
+        return  # the guard reports a missing patch point, and only to those who ask for lowvram
 
     @functools.wraps(stock)
     def resolve_omni_config(*args: Any, **kwargs: Any) -> Any:
@@ -94,15 +94,15 @@ def _claim(stage: Any, model: str) -> None:
     from lowvram_init.planning.options import Options
 
     if not hasattr(stage, "stage_type"):
-        raise seams.refusal(["a resolved stage has no stage_type"])
+        raise patch_points.refusal(["a resolved stage has no stage_type"])
     if stage.stage_type != "diffusion":
         return  # the other stages load through vLLM's own registry
-    seams.check()
+    patch_points.check()
     try:
         config, utilization = stage.diffusion_config, stage.cache_config.gpu_memory_utilization
         runner, extra = config.diffusion_model_runner_cls, dict(config.additional_config or {})
     except AttributeError as error:
-        raise seams.refusal([f"a resolved diffusion stage has no {error.name}"]) from error
+        raise patch_points.refusal([f"a resolved diffusion stage has no {error.name}"]) from error
     if runner not in (None, RUNNER):
         raise UnsupportedError(f"diffusion_model_runner_cls={runner!r} replaces lowvram's runner. Leave one out.")
     given = {key: value for key, value in extra.items() if key not in (UTILIZATION_KEY, _ORIGINAL_KEY)}
@@ -138,9 +138,9 @@ def _guard(cls: Any) -> None:
         if not _asks_for_lowvram(kwargs):
             stock(self, *args, **kwargs)
             return
-        seams.check()
+        patch_points.check()
         if not hasattr(sys.modules["vllm_omni.engine.omni_engine_base"].resolve_omni_config, _MARK):
-            raise seams.refusal(["the engine no longer resolves its config through resolve_omni_config"])
+            raise patch_points.refusal(["the engine no longer resolves its config through resolve_omni_config"])
         # Downloads, and the writing of a cache entry, are part of a stage's start.
         kwargs = {"init_timeout": _DOWNLOAD_SECONDS, "stage_init_timeout": _DOWNLOAD_SECONDS} | kwargs
         if args:
@@ -169,7 +169,7 @@ def _asks_for_lowvram(kwargs: Mapping[str, Any]) -> bool:
 
 def _readable(model: Any, kwargs: Mapping[str, Any]) -> Any:
     """Folders that lowvram takes and upstream's own readers do not: `~`, a cache entry, byte-order marks."""
-    from lowvram_init.integrations.omni.folders import refuse_quantized_components
+    from lowvram_init.integrations.omni.folder_check import refuse_quantized_components
     from lowvram_init.integrations.single_files import open_model
 
     local = os.path.exists(os.path.expanduser(model)) or str(model).startswith(("/", ".", "~"))
@@ -192,7 +192,7 @@ def _without_weights(model: str, kwargs: Mapping[str, Any]) -> str:
     """
     from vllm import envs
 
-    from lowvram_init.integrations.omni.folders import refuse_quantized_components
+    from lowvram_init.integrations.omni.folder_check import refuse_quantized_components
     from lowvram_init.integrations.single_files import open_model
 
     if "://" in model or envs.VLLM_USE_MODELSCOPE:

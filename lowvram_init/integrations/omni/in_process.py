@@ -8,10 +8,10 @@ from typing import Any
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError, UnsupportedError, first_line
-from lowvram_init.integrations import seams
+from lowvram_init.integrations import patch_points
 from lowvram_init.integrations.omni import entry
 from lowvram_init.integrations.omni.cardless import cpu_as_platform
-from lowvram_init.integrations.omni.folders import refuse_quantized_components
+from lowvram_init.integrations.omni.folder_check import refuse_quantized_components
 from lowvram_init.integrations.plugin import LOAD_FORMAT
 from lowvram_init.loading.model_loader import Loader
 from lowvram_init.loading.planner import LoadPlan
@@ -26,7 +26,7 @@ def stay_local() -> None:
 
 def import_worker() -> None:
     stay_local()
-    seams.check()
+    patch_points.check()
 
 
 @contextlib.contextmanager

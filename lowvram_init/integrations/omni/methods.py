@@ -44,7 +44,7 @@ class NamedFormat(QuantizationConfig):
 
 def register_formats(factory: ModuleType) -> None:
     if not hasattr(factory, "register_quantization_override"):
-        return  # the seam check reports it, and only to those who ask for lowvram
+        return  # the patch point check reports it, and only to those who ask for lowvram
     for name in (*FORMATS, AUTO):
         if name.replace("-", "_") not in factory.SUPPORTED_QUANTIZATION_METHODS:
             factory.register_quantization_override(name, functools.partial(NamedFormat, name))

@@ -19,11 +19,11 @@ from vllm_omni.errors import OmniClientError
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import exported
 from lowvram_init.errors import BudgetError, CheckpointError, NonFiniteError, UnsupportedError
-from lowvram_init.integrations import seams
+from lowvram_init.integrations import patch_points
 from lowvram_init.integrations.attention import fused_attention
 from lowvram_init.integrations.huggingface.components import open_checkpoints
 from lowvram_init.integrations.module_state import keeps_state
-from lowvram_init.integrations.omni import closing, entry, graphs, lora, settings, sleep
+from lowvram_init.integrations.omni import closing, distilled_lora, entry, graphs, settings, sleep
 from lowvram_init.integrations.omni.build import build, move_tables
 from lowvram_init.integrations.omni.linears import QuantizeLater
 from lowvram_init.integrations.request_sizes import read_request
@@ -32,7 +32,7 @@ from lowvram_init.loading.model_loader import Loader, LoadResult
 from lowvram_init.loading.planner import LoadPlan
 from lowvram_init.loading.recompiles import raised_recompile_limit
 from lowvram_init.loading.request_watch import Findings
-from lowvram_init.model.kinds import Grain, Role
+from lowvram_init.model.kinds import Granularity, Role
 from lowvram_init.model.model import Model
 from lowvram_init.offload.request_runner import Job
 from lowvram_init.offload.snapshot import CallSnapshot
@@ -52,7 +52,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
     live: ClassVar["weakref.WeakSet[LowVramRunner]"] = weakref.WeakSet()
 
     def __init__(self, vllm_config: Any, od_config: Any, device: Any) -> None:
-        seams.check()
+        patch_points.check()
         settings.refuse_unsupported(od_config)
         self.options = settings.read_options(od_config)
         self._mode = settings.take_over_offloading(od_config)
@@ -83,12 +83,12 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         loader, pipeline, model = built(bool(options.quantization) or is_stored_so)
         if config.quantization_config is None and checkpoints.has_quantized:  # only the tensors showed it
             loader, pipeline, model = built(is_quantized=True)
-        load = Loader(lora.fuse_distilled(loader, pipeline, model), options, runtime, started)
+        load = Loader(distilled_lora.fuse_distilled(loader, pipeline, model), options, runtime, started)
         planned = load.plan()
         if options.quantization.automatic and not plan_only and not any(w.format for w in planned.model.weights()):
             # Built for quantizing, a DiT avoids its fused paths, and its image would not be the stock loader's.
             loader, pipeline, model = built(is_quantized=False)
-            model = lora.fuse_distilled(loader, pipeline, model).with_notes(_NOTHING_QUANTIZED)
+            model = distilled_lora.fuse_distilled(loader, pipeline, model).with_notes(_NOTHING_QUANTIZED)
             load = Loader(model, dataclasses.replace(options, quantization=Quantization()), runtime, started)
             planned = load.plan()
         if runtime.mode is Mode.WHOLE and not planned.plan.fits_card:
@@ -96,7 +96,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
                 "Whole-model compilation (--diffusion-compile-granularity full) needs every weight to stay on the "
                 "card, and here some must stream. Use regional, the default."
             )
-        if planned.grain is not Grain.BLOCKS and not config.enforce_eager:
+        if planned.granularity is not Granularity.BLOCKS and not config.enforce_eager:
             logger.info("Whole blocks are too large to stream here, so they stream in parts, and are not compiled.")
             config.enforce_eager = True
         loader._apply_skip_softmax_calibration(pipeline)
@@ -116,7 +116,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
             with patched(upstream, "DiffusersPipelineLoader", lambda *args, **kwargs: loader):
                 super().load_model(None, load_format, custom_pipeline_name, initialize_lora)
             if loader.model is None:
-                raise seams.refusal(["the runner no longer loads through DiffusersPipelineLoader"])
+                raise patch_points.refusal(["the runner no longer loads through DiffusersPipelineLoader"])
         except BaseException:
             if self.loaded is not None:
                 self.loaded.cap.lift()

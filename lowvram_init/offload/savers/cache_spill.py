@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from lowvram_init.offload.savers.memory_saver import MemorySaver, Workspace, register
 from lowvram_init.planning.activations import Activations
+from lowvram_init.planning.phase_layout import transit_bytes
 from lowvram_init.planning.request import Phase, Request
 from lowvram_init.planning.savers import Effect
-from lowvram_init.planning.turns import transit_bytes
 
 if TYPE_CHECKING:
     from lowvram_init.model.model import Model

@@ -14,7 +14,7 @@ _DIFFUSION = "vllm_omni.diffusion"
 _RUNNER = f"{_DIFFUSION}.worker.diffusion_model_runner"
 _LOADER = f"{_DIFFUSION}.model_loader.diffusers_loader"
 # module, attribute, and the parameters or fields that we use
-SEAMS: list[tuple[str, str, tuple[str, ...]]] = [
+PATCH_POINTS: list[tuple[str, str, tuple[str, ...]]] = [
     ("vllm_omni.config.resolver", "resolve_omni_config", ("cli_overrides", "stage_overrides")),
     ("vllm_omni.engine.omni_engine_base", "resolve_omni_config", ()),
     (f"{_DIFFUSION}.data", "OmniDiffusionConfig", (
@@ -84,7 +84,7 @@ def moved() -> list[str]:
 
 def _moved_attributes() -> list[str]:
     problems = []
-    for module, path, parameters in SEAMS:
+    for module, path, parameters in PATCH_POINTS:
         try:
             found = importlib.import_module(module)
         except Exception as error:  # a broken install raises anything

@@ -26,7 +26,7 @@ FORMS = {
 
 def raise_if_ordered():
     """A test orders one by writing its name into the server's gauge folder."""
-    order = Path(os.environ["SOFTCARD_GAUGES"], "shortage")
+    order = Path(os.environ["SOFTCARD_GAUGES"], "out-of-memory")
     if order.exists():
         form = order.read_text()
         order.unlink()
