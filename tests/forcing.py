@@ -14,6 +14,9 @@ from lowvram_init.planning.activations import ActivationEstimator, Activations
 from lowvram_init.system import host_memory
 from lowvram_init.system.sizes import GIB
 
+# A kernel may round by the shape of its input. One level of 255 on every pixel is 48 dB, and some CPUs give 47.
+ROUNDING_DB = 45
+
 
 def forced(**wanted):
     """Each request gets these savers, by name: the strongest that the model offers, with the given fields changed."""

@@ -46,7 +46,8 @@ def _pairs(levels: tuple[float, ...], dtype: torch.dtype) -> Tensor:
 
 def scaled(codes: Tensor, scales: Tensor, dtype: torch.dtype, offsets: Tensor | None = None) -> Tensor:
     """Each row's equal groups of `codes`, times their float32 `scales`, plus their `offsets`, rounded once."""
-    groups, scales = codes.unflatten(-1, (scales.shape[-1], -1)), scales.unsqueeze(-1)
+    # Dynamo cannot trace the method of the same name on a subclass, such as vLLM's parameters.
+    groups, scales = torch.unflatten(codes, -1, (scales.shape[-1], -1)), scales.unsqueeze(-1)
     if torch.compiler.is_compiling():
         values = groups * scales if offsets is None else groups * scales + offsets.unsqueeze(-1)
         return values.to(dtype).flatten(-2)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from engines import engine
-from forcing import estimating, forced, input_shapes, psnr
+from forcing import ROUNDING_DB, estimating, forced, input_shapes, psnr
 
 from lowvram_init.integrations.module_state import keeps_state
 from lowvram_init.planning.activations import Activations
@@ -19,7 +19,7 @@ ROWWISE = FAMILIES[:6]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_saver_acts_and_stays_above_50_db(family, families, request):
+def test_each_saver_acts_and_changes_pixels_only_by_rounding(family, families, request):
     def paint():
         video = {"num_frames": 5} if family == "wan" else {}
         images = running.paint_all(128, num_outputs_per_prompt=2, max_sequence_length=64, **video)
@@ -48,7 +48,7 @@ def test_each_saver_acts_and_stays_above_50_db(family, families, request):
                 distances["sequential_batch"] = psnr(expected, paint())
             assert {shape[0] for shape in shapes if len(shape) == 3} == {1}
     print(family, ", ".join(f"{name} {distance:.1f} dB" for name, distance in distances.items()))
-    assert min(distances.values()) > 50
+    assert min(distances.values()) > ROUNDING_DB
 
 
 def test_blocks_that_stream_in_layers_are_not_compiled(deep, caplog):

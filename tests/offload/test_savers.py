@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
-from forcing import forced, input_shapes, psnr
+from forcing import ROUNDING_DB, forced, input_shapes, psnr
 from softcard.out_of_memory import FORMS
 
 from lowvram_init import load_pipeline
@@ -27,8 +27,6 @@ ARGUMENTS = {
     "sdxl": {},
 }
 ROWWISE = [family for family in ARGUMENTS if family not in ("krea2", "ernie")]
-# A kernel may round by the shape of its input. One level of 255 on every pixel is 48 dB, and some CPUs give 47.
-ROUNDING_DB = 45
 # Their guidance magnifies the rounding of a batch of one: in bfloat16 they reach only 44 to 47 dB.
 TOUCHY = ("sd3", "sdxl")
 PROMPTS = ["a red fox that sits in the snow, at the edge of a wood", "a heron in a pond, on a grey day in autumn"]

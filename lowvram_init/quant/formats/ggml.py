@@ -29,7 +29,7 @@ def _half(field: Tensor) -> Tensor:
 
 def _planes(field: Tensor, bits: int, width: int) -> Tensor:
     """Each run of `width` bytes holds its first `width` values in the lowest bits, the next ones above, and so on."""
-    return bit_fields(field.unflatten(1, (-1, width)), bits, -2).flatten(1)
+    return bit_fields(torch.unflatten(field, 1, (-1, width)), bits, -2).flatten(1)
 
 
 def _centred(codes: Tensor, middle: int) -> Tensor:
@@ -70,7 +70,7 @@ def _q3_k(high: Tensor, low: Tensor, small: Tensor, scale: Tensor) -> _Terms:
 
 def _with_six_bit_scales(codes: Tensor, scale: Tensor, floor: Tensor, small: Tensor) -> _Terms:
     """Eight scales and eight floors in twelve bytes. The last four of each borrow the top bits of the first four."""
-    first = small[:, :8].unflatten(1, (2, 4))
+    first = torch.unflatten(small[:, :8], 1, (2, 4))
     last = bit_fields(small[:, 8:], 4, -2).add_(first >> 6, alpha=16)
     scales, floors = torch.cat([first & 63, last], dim=2).unbind(1)
     return _Terms(codes, _half(scale) * scales, -_half(floor) * floors)

@@ -119,7 +119,7 @@ def _looked_up(codebook: tuple[float, ...], packed: Tensor, group_scales: Tensor
     codes = _codes_by_scale(codebook).to(packed.device, non_blocking=True)
     low, high = torch.broadcast_tensors(codes[:, None, :], codes[:, :, None])
     pairs = torch.stack([low, high], dim=-1).view(torch.int16).flatten()
-    groups = packed.view(torch.uint8).unflatten(1, (group_scales.shape[1], -1))
+    groups = torch.unflatten(packed.view(torch.uint8), 1, (group_scales.shape[1], -1))
     indices = torch.add(groups, group_scales.int().unsqueeze(-1), alpha=256)
     return pairs.index_select(0, indices.flatten()).view(torch.int8).view(len(packed), -1)
 
