@@ -1,12 +1,15 @@
 """Choose how finely blocks are split."""
 
+import math
 from collections.abc import Callable
 
 from lowvram_init.model.kinds import Granularity
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.phase_layout import transit_bytes
 from lowvram_init.planning.plan import Plan
+from lowvram_init.system.sizes import MIB
 
+_PAGE, _SMALL_PAGE = 20 * MIB, 2 * MIB
 _MOST_IN_TRANSIT = 4  # blocks are bulky if their buffers would take more than one part in this many of the weights
 
 
@@ -25,12 +28,20 @@ def choose_granularity(plan_with: Callable[[Granularity], Plan]) -> tuple[Granul
         if inner.cost < plan.cost:
             granularity, plan = Granularity.INNER_BLOCKS, inner
     for finer_one in finer:
-        if plan.fits and not plan.smaller_than_usual:
+        if plan.fits and not plan.smaller_than_usual and not lacking_pages(plan):
             break
         other = plan_with(finer_one)
-        if other.shortfall < plan.shortfall:
+        if (other.shortfall, lacking_pages(other)) < (plan.shortfall, lacking_pages(plan)):
             granularity, plan = finer_one, other
     return granularity, plan
+
+
+def lacking_pages(plan: Plan) -> int:
+    """The allocator reserves whole pages, so a plan that fits by its bytes may still leave a request too little."""
+    if not plan.fits:
+        return 0
+    peak = max(weights + activations for weights, activations in zip(plan.weights, plan.activations, strict=True))
+    return max(0, math.ceil((peak + _SMALL_PAGE) / _PAGE) - (plan.budget.card or 0) // _PAGE)
 
 
 def _is_bulky(plan: Plan) -> bool:

@@ -100,6 +100,9 @@ def plan_request(
     else:
         # This goes by allocated memory, as the load's plan does, so that gaps never decide whether pixels change.
         available = PhaseBytes(*(int(size / margin) for size in card.most(limits.usual + card.gaps)))
+        if is_planned and load.savers and limits.growth <= WAVERING:
+            # Milder savers than `plan` has named would use up its slack, and so the reserve.
+            available = PhaseBytes(*map(min, available, load.activations))
         savers = demand.savers_for(available)
         estimate = demand.estimate(savers)
         needs = corrections.applied(estimate, _FRAGMENTS)

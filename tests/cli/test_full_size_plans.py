@@ -147,7 +147,7 @@ def test_the_largest_size_fits_and_a_larger_one_does_not(plan):
     assert [plan(*flags, "--size", f"{s}x{s}")["fits"] for s in (side, side + 384)] == [True, False]
 
 
-@pytest.mark.parametrize("name", ["2gb", "4gb", "8gb", "16gb", "24gb", "references"])
+@pytest.mark.parametrize("name", ["2gb", "4gb", "8gb", "12gb", "16gb", "24gb", "references"])
 def test_a_recipe_is_true(name, plan):
     text = (RECIPES / f"{name}.md").read_text()
     command, figures = recipe_page.read(text)

@@ -14,7 +14,7 @@ from lowvram_init.offload.savers.vae_tiling import VaeTiling
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.auto import choose_formats
 from lowvram_init.planning.budget import RESERVE, Budget
-from lowvram_init.planning.granularity import choose_granularity
+from lowvram_init.planning.granularity import choose_granularity, lacking_pages
 from lowvram_init.planning.inventory import Inventory, Variant
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.options import Options
@@ -168,9 +168,9 @@ def test_that_holds_whichever_granularity_is_chosen(seeds):
         for budget in machines(rng, inventory):
             plan_with = planner(inventory, "int8", budget)
             granularity, plan = choose_granularity(plan_with)
-            had_to_split = (
-                granularity is not Granularity.BLOCKS and plan.shortfall < plan_with(Granularity.BLOCKS).shortfall
-            )
+            whole = plan_with(Granularity.BLOCKS)
+            is_needed = plan.shortfall < whole.shortfall or lacking_pages(whole) > 0
+            had_to_split = granularity is not Granularity.BLOCKS and is_needed
             plans[budget] = budget, granularity, had_to_split, plan
         for (budget, granularity, had_to_split, small), (_, large_granularity, _, large) in pairs(plans):
             assert not small.fits or large.shortfall <= small.shortfall
