@@ -84,7 +84,8 @@ class Checks:
         sides = ((3 * width, width), (width, 3 * width), (width, width))
         self.shapes = [LayerShape(*side, bias, torch.bfloat16, True) for side in sides for bias in (False, True)]
         self.in_vllm = importlib.util.find_spec("vllm") is not None
-        formats = [*FORMATS.values(), Ggml("Q4_K"), Nvfp4()]
+        fitted = (format.fitted(width) for format in (*FORMATS.values(), Ggml("Q4_K"), Nvfp4()))
+        formats = [format for format in fitted if format is not None]
         known = [kernel for format in formats for kernel in on_device(candidates(format, "w8a8", self.in_vllm), card)]
         self.kernels = [kernel for kernel in known if kernel.why_not(self.shapes[0], card) is None]
 

@@ -1,10 +1,12 @@
 """Every test runs with a 4,000 MiB software card, which `import torch` picks up from the rig."""
 
+import collections
 import gc
 import inspect
 import os
 import shutil
 import sys
+import zlib
 from pathlib import Path
 
 RIG = Path(__file__).parent / "rig"
@@ -34,14 +36,28 @@ def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also repeat the checks for every family and format")
 
 
+def one_family_and_format_each(items):
+    """Of a long test's cases that differ only in `family` or `format`, one. Each test takes another, by its name."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        is_long = item.get_closest_marker("slow") or item.get_closest_marker("long")
+        others = {name: value for name, value in given.items() if not (is_long and name in ("family", "format"))}
+        key = (item.path, item.originalname, repr(others)) if others.keys() != given.keys() else item.nodeid
+        cases[key].append(item)
+    return {alike[zlib.crc32(alike[0].originalname.encode()) % len(alike)] for alike in cases.values()}
+
+
 def pytest_collection_modifyitems(config, items):
     """Files that start vLLM go last: it keeps tensors on the card, which would upset the tests with tight budgets.
 
     Among those the longest goes first, or one worker would finish it alone.
     """
     if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        usual = [item for item in items if not item.get_closest_marker("exhaustive")]
+        kept = one_family_and_format_each(usual)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: (item.path in slow, item.path.name != "test_server.py"))
 

@@ -60,6 +60,12 @@ def test_gguf_values_are_the_librarys_rounded_once(kind, dtype):
     )
 
 
+def test_nf4_values_are_rounded_once():
+    format = STORED_FORMATS["nf4"]
+    tensors = format.random_tensors(8, 1024, torch.Generator().manual_seed(0))
+    assert torch.equal(format.decode(tensors, torch.bfloat16), format.decode(tensors, torch.float32).bfloat16())
+
+
 @pytest.mark.parametrize("name", STORED_FORMATS)
 def test_a_format_tells_the_plan_what_its_decoding_takes(name, card, clean_card):
     format, shape = STORED_FORMATS[name], LayerShape(1024, 2048, False, torch.bfloat16)

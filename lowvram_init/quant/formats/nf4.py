@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowvram_init.quant.formats.base import Format, TensorSpec
-from lowvram_init.quant.packing import look_up_pairs, scale_
+from lowvram_init.quant.packing import look_up_pairs, scaled
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,8 @@ class Nf4(Format):
     """A weight is its code's level times the largest magnitude in its block."""
 
     kind = name = "nf4"
-    decode_scratch = 2
-    decode_traffic = 10.6
+    decode_scratch = 4.1
+    decode_traffic = 14.6
 
     levels: tuple[float, ...]
     block: int
@@ -31,4 +31,5 @@ class Nf4(Format):
 
     def decode(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         packed, scales = tensors
-        return scale_(look_up_pairs(self.levels, packed, dtype), scales)
+        # The levels need float32, or each weight would be rounded twice.
+        return scaled(look_up_pairs(self.levels, packed, torch.float32), scales, dtype)
