@@ -129,7 +129,7 @@ def test_tensor_parallel_ranks_hold_their_slices_and_give_one_cards_image(small,
     assert [int(row[-6]) < 0.6 * whole for row in rows] == [True, True]
 
 
-@pytest.mark.parametrize("degree", ["ulysses_degree", "cfg_parallel_size"])
+@pytest.mark.parametrize("degree", ["ulysses_degree", pytest.param("cfg_parallel_size", marks=pytest.mark.exhaustive)])
 def test_sequence_and_cfg_parallelism_give_one_cards_image(degree, small, monkeypatch, capfd):
     guidance = {"true_cfg_scale": 4.0, "negative_prompt": "blurry"} if degree == "cfg_parallel_size" else {}
     with engine(small, quantization="int8") as one:

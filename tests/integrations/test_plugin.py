@@ -100,9 +100,11 @@ def test_so_does_a_private_name_of_diffusers_or_transformers_in_python(file, lm,
 @pytest.mark.slow
 def test_a_mistyped_model_is_one_line_before_the_server_is_imported(tmp_path):
     command = [Path(sys.executable).with_name("vllm"), "serve", tmp_path / "modle", "--omni", "--load-format=lowvram"]
+    command += ["--host", "127.0.0.1"]
     environment = server.environment() | {"PYTHONPROFILEIMPORTTIME": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr.splitlines()[-1] == f"lowvram: There is no folder '{tmp_path / 'modle'}'. Check the path."
+    lines = [line for line in done.stderr.splitlines() if not line.startswith("import time:")]
+    assert lines[-1] == f"lowvram: There is no folder '{tmp_path / 'modle'}'. Check the path."
     assert "Traceback" not in done.stderr
     assert "vllm_omni.entrypoints.openai" not in done.stderr
