@@ -148,9 +148,11 @@ def test_a_unet_whose_blocks_are_large_against_the_budget_splits_into_inner_ones
 
 
 def test_blocks_split_into_layers_before_a_refusal(deep, deep_image, clean_card):
+    """The budget is whole pages of the allocator's, so that only bytes decide."""
+
     def load(decoder):
         with estimating(lambda request: Activations(denoiser=decoder)):
-            return load_pipeline(deep, quantization="int8", vram=clean_card + 150 * MIB, size="64x64")
+            return load_pipeline(deep, quantization="int8", vram=clean_card + 162 * MIB, size="64x64")
 
     whole = load(0)._lowvram.plan
     room = whole.budget.card - whole.least_card
