@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from lowvram_init.integrations import patch_points
+from lowvram_init.integrations.families import FAMILIES
 
 PACKAGE = Path(__file__).parents[1] / "lowvram_init"
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
@@ -58,9 +59,8 @@ def leaned_on(text):
 
 def unchecked(text):
     checked = {name for _, path, parameters in patch_points.PATCH_POINTS for name in (*path.split("."), *parameters)}
-    checked |= {
-        name for names in (patch_points.MENTIONS | patch_points.HUGGINGFACE_MENTIONS).values() for name in names
-    }
+    mentions = [patch_points.MENTIONS, patch_points.HUGGINGFACE_MENTIONS, *(one.patch_points for one in FAMILIES)]
+    checked |= {name for by_file in mentions for names in by_file.values() for name in names}
     return {name for name in leaned_on(text) if not name.endswith("__")} - checked - NOT_UPSTREAMS
 
 

@@ -5,7 +5,7 @@ import re
 
 from torch import Tensor, nn
 
-from lowvram_init.integrations import kernels, saver_traits  # noqa: F401 - it registers vLLM's kernels
+from lowvram_init.integrations import families, kernels, saver_traits  # noqa: F401 - kernels registers vLLM's kernels
 from lowvram_init.integrations.family_activations import activation_traits
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, Traits
@@ -22,8 +22,6 @@ _SENSITIVE = re.compile(
     re.IGNORECASE,
 )
 _SIDE_LAYERS = re.compile(r"norm|adaln|_mod\b|modulation|add_|txt_|context|attn2\.to_[kv]", re.IGNORECASE)
-# vLLM-Omni's authors keep these stacks unquantized. Its models say so themselves; diffusers' have no way to.
-_SENSITIVE_STACKS = {"FluxTransformer2DModel": "transformer_blocks."}
 _ONLY_COPIED = ("ControlNetXSAdapter",)  # never called: diffusers loads its state_dict into plain layers
 _TRAINING_ONLY = ("masked_spec_embed",)  # published checkpoints leave it uninitialised
 _VOCABULARIES = ("embed_tokens", "token_embedding", "shared")
@@ -45,7 +43,8 @@ def annotated(model: Model, also_sensitive: frozenset[nn.Module] = frozenset()) 
 def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Module]) -> Traits:
     module, layers = component.module, dict(component.module.named_modules(remove_duplicate=False))
     from_diffusers = type(module).__module__.startswith("diffusers.")
-    stack = _SENSITIVE_STACKS.get(type(module).__name__) if from_diffusers else None
+    family = families.of_denoiser(type(module).__name__)
+    stack = family.sensitive_stack if family and from_diffusers else None  # vLLM-Omni's models say so themselves.
     sensitive = {m for path, m in layers.items() if _SENSITIVE.search(path) or (stack and path.startswith(stack))}
     sees_images = model.is_pipeline and component.name.startswith(("image_", "vision_", "safety_"))
     traits = Traits(

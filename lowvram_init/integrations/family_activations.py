@@ -1,4 +1,4 @@
-"""What each family's code holds while it runs. `benchmarks/check_estimates.py` compares the result with measured peaks.
+"""What a model's code holds while it runs. `benchmarks/check_estimates.py` compares the result with measured peaks.
 
 The counts are for eager code with no fused norms or rotary embeddings, as on the software card. CUDA's fused kernels
 and compiled blocks hold less, which the first request's measurement corrects.
@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from lowvram_init.integrations import families
 from lowvram_init.model.activation_traits import (
+    CAUSAL_DECODER,
+    PLAIN_DECODER,
     ActivationTraits,
     DecoderTraits,
     DenoiserTraits,
@@ -20,42 +23,6 @@ from lowvram_init.model.activation_traits import (
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component
 
-_USUAL_PROMPT = 256  # tokens, with the pipeline's template, where it does not pad
-# The block's normed input, the query, key and value, the normed query and key, and a norm's float32 temporaries.
-_ATTENTION = Tensors(11)
-_DENOISERS = {
-    # The gate is as large as the hidden state, and the rotary embedding works in complex float32. Eager on CUDA, four
-    # such modulation tensors are held through the step: the count assumes that its fused norms and rotation save more.
-    "QwenImage21Transformer2DModel": DenoiserTraits(
-        2.6, Tensors(13), Tensors(6, 4), batches_guidance=False, encoded_tokens=_USUAL_PROMPT,
-        joined_tokens=_USUAL_PROMPT,
-    ),
-    "QwenImageTransformer2DModel": DenoiserTraits(
-        1.5, Tensors(12), Tensors(4, 2), batches_guidance=False, encoded_tokens=_USUAL_PROMPT,
-        joined_tokens=_USUAL_PROMPT,
-    ),
-    # The padding is dropped after the encoder. Both halves of the gated layer, the activation and the product coexist.
-    "ZImageTransformer2DModel": DenoiserTraits(2.2, _ATTENTION, Tensors(3, 4), joined_tokens=_USUAL_PROMPT),
-    # In these two, single-stream blocks hold the feed-forward's tensors through attention, in no layer of their own.
-    "FluxTransformer2DModel": DenoiserTraits(1.3, Tensors(11, 1), Tensors(4, 1.6), batches_guidance=False),
-    "Flux2Transformer2DModel": DenoiserTraits(
-        1.6, Tensors(5, 4), Tensors(4, 2.6), batches_guidance=False, encoder_caches=False
-    ),
-    "SD3Transformer2DModel": DenoiserTraits(1.5, _ATTENTION, Tensors(4, 2), encoded_tokens=256, joined_tokens=256 + 77),
-    "WanTransformer3DModel": DenoiserTraits(1.3, _ATTENTION, Tensors(3, 2), batches_guidance=False, joined_tokens=0),
-}  # fmt: skip
-_BATCHED_IN_OMNI = ("ZImageTransformer2DModel",)  # vLLM-Omni runs the others' guidance branches one after another
-# The last upsampler's output is two maps wide, and so is its convolution's. A workspace holds both again.
-_PLAIN_DECODER = DecoderTraits(maps=9.5)
-# Each causal convolution remembers its input, and pads a copy of it in time.
-_CAUSAL_DECODER = DecoderTraits(maps=8.5, cached_maps=12.5)
-_DECODERS = {
-    "Decoder": _PLAIN_DECODER,
-    "WanDecoder3d": _CAUSAL_DECODER,
-    "QwenImageDecoder3d": _CAUSAL_DECODER,
-    # On CUDA too: 10 with its fused norm, and 3 for a workspace that holds a convolution's input and output.
-    "QwenImage21Decoder3d": DecoderTraits(maps=13),
-}
 _VISION_STATES = 12  # beside each layer's: the pixels in two types, and the features that the language model takes
 
 
@@ -70,12 +37,12 @@ def activation_traits(component: Component) -> ActivationTraits:
 
 
 def _denoiser(module: nn.Module) -> DenoiserTraits:
-    name, config = type(module).__name__, getattr(module, "config", None)
+    family, config = families.of_denoiser(type(module).__name__), getattr(module, "config", None)
     from_diffusers = type(module).__module__.startswith("diffusers.")
-    traits = _DENOISERS.get(name) or _unet(module) or DenoiserTraits()
+    traits = (family and family.denoiser) or _unet(module) or DenoiserTraits()
     return dataclasses.replace(
         traits,
-        batches_guidance=traits.batches_guidance and (from_diffusers or name in _BATCHED_IN_OMNI),
+        batches_guidance=traits.batches_guidance and (from_diffusers or bool(family and family.batched_in_omni)),
         caches_prefix=any(getattr(owner, "causal_condition", False) for owner in (config, module)),
         cache_outlives_steps=from_diffusers,
     )
@@ -126,9 +93,12 @@ def _decoder(vae: nn.Module) -> DecoderTraits:
     last = getattr(decoder, "conv_out", None)
     if not isinstance(last, nn.Conv2d | nn.Conv3d):
         return DecoderTraits()
-    unknown = DecoderTraits(cached_maps=_CAUSAL_DECODER.cached_maps if isinstance(last, nn.Conv3d) else 0)
+    unknown = DecoderTraits(cached_maps=CAUSAL_DECODER.cached_maps if isinstance(last, nn.Conv3d) else 0)
     upcast = last.weight.dtype == torch.float16 and getattr(config, "force_upcast", False)  # as SDXL's pipeline does
     pixel = last.in_channels * (4 if upcast else last.weight.element_size())
+    known = {"Decoder": PLAIN_DECODER}
+    for family in families.FAMILIES:
+        known |= family.decoders
     return dataclasses.replace(
-        _DECODERS.get(type(decoder).__name__, unknown), pixel=pixel // max(1, _number(config, "patch_size")) ** 2
+        known.get(type(decoder).__name__, unknown), pixel=pixel // max(1, _number(config, "patch_size")) ** 2
     )

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lowvram_init.integrations import families
 from lowvram_init.planning.request import Request
-
-_GUIDED_ABOVE_ZERO = ("ZImage",)
 
 
 def _count(value: object) -> int:
@@ -16,7 +15,8 @@ def _is_guided(arguments: Mapping[str, Any], usual: Request, pipeline: object) -
     """Whether a second, negative branch runs."""
     if usual.guided and "guidance_scale" in arguments:  # it runs both in one batch, with or without a negative prompt
         scale = arguments["guidance_scale"]
-        least = 0 if type(pipeline).__name__.startswith(_GUIDED_ABOVE_ZERO) else 1
+        family = families.of_pipeline(type(pipeline).__name__)
+        least = family.unguided_scale if family else 1
         return not isinstance(scale, int | float) or scale > least
     has_negative = any(arguments.get(name) is not None for name in ("negative_prompt", "negative_prompt_embeds"))
     scale = arguments.get("true_cfg_scale")

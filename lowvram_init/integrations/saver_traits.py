@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from lowvram_init.integrations import families
 from lowvram_init.model.groups import blocks, inner_blocks
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, Traits
@@ -14,8 +15,6 @@ from lowvram_init.model.model import Component, Model, Traits
 _TILES = (512, 384, 256, 128)  # sides in pixels; three quarters of each is whole latents in every VAE
 _FEED_FORWARD = re.compile(r"(FeedForward|MLP|Mlp|SwiGLU)$")
 _MOST_LINEARS = 3  # a layer with more has experts, whose routing may look across tokens
-# Their blocks take each image's values in the first dimension, and nothing else there.
-_ROWWISE = re.compile(r"(Flux2?|SD3|Wan|ZImage|QwenImage)Transformer[23]DModel|UNet2DConditionModel")
 _HOOK_REGISTRIES = {"_diffusers_hook", "_hook_registry", "_hf_hook"}  # caches keep state from call to call in these
 
 
@@ -51,7 +50,8 @@ def feed_forwards(model: Model, dit: nn.Module) -> tuple[nn.Module, ...]:
 def rowwise_blocks(dit: nn.Module) -> Callable[[], list[nn.Module]] | None:
     """Found anew for each pass, since users add processors and caches after the load."""
     doubles_time = getattr(dit, "zero_cond_t", False)  # then its time embedding has two rows for each image
-    if not _ROWWISE.fullmatch(type(dit).__name__) or doubles_time:
+    family = families.of_denoiser(type(dit).__name__)
+    if family is None or not family.rowwise or doubles_time:
         return None
     return functools.partial(_untouched, [one for block in blocks(dit).values() for one in inner_blocks(block)])
 

@@ -12,17 +12,7 @@ from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.suffixes import is_weight_file
 from lowvram_init.errors import CheckpointError
-
-# The end of a tensor's name, and the family's best-known model. The first that a file has counts.
-_BASES = {
-    "txt_in.text_norm.weight": "Qwen/Qwen-Image-2.1",
-    "txt_norm.weight": "Qwen/Qwen-Image",
-    "double_stream_modulation_img.lin.weight": "black-forest-labs/FLUX.2-klein-4B",
-    "double_blocks.0.img_attn.qkv.weight": "black-forest-labs/FLUX.1-dev",
-    "cap_pad_token": "Tongyi-MAI/Z-Image-Turbo",
-    "head.modulation": "Wan-AI/Wan2.2-T2V-A14B-Diffusers",
-    "joint_blocks.0.x_block.attn.qkv.weight": "stabilityai/stable-diffusion-3.5-large",
-}
+from lowvram_init.integrations import families
 
 
 def open_model(model: str | os.PathLike[str], revision: str | None = None) -> Repository:
@@ -40,7 +30,8 @@ def open_model(model: str | os.PathLike[str], revision: str | None = None) -> Re
 
 
 def _advice(source: str, names: Collection[str]) -> str:
-    base = next((base for end, base in _BASES.items() if any(name.endswith(end) for name in names)), None)
+    family = families.recognise(names)
+    base = next((own.repository for own in family.bases if None not in own.shapes.values()), None) if family else None
     is_encoder = any(sign in name for name in names for sign in ("token_embd", "embed_tokens", "encoder.block."))
     is_vae = any(name.startswith("decoder.") for name in names)
     guesses = {"transformer": base, "text_encoder": is_encoder, "vae": is_vae}

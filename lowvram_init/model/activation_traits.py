@@ -48,6 +48,14 @@ class DecoderTraits:
     cached_maps: float = 0  # for each frame that its causal convolutions remember
 
 
+# The block's normed input, the query, key and value, the normed query and key, and a norm's float32 temporaries.
+PLAIN_ATTENTION = Tensors(11)
+# The last upsampler's output is two maps wide, and so is its convolution's. A workspace holds both again.
+PLAIN_DECODER = DecoderTraits(maps=9.5)
+# Each causal convolution remembers its input, and pads a copy of it in time.
+CAUSAL_DECODER = DecoderTraits(maps=8.5, cached_maps=12.5)
+
+
 @dataclass(frozen=True)
 class ActivationTraits:
     """Only the part for the component's role is read."""

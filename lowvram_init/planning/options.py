@@ -17,7 +17,7 @@ from lowvram_init.system.sizes import parse_size
 
 KEYS = (
     "vram", "ram", "reserve", "size", "ignore", "include", "unused", "kernel", "cache_dir", "components", "loras",
-    "watch", "references",
+    "watch", "references", "base", "models_dir", "lora_dir", "keep_alive",
 )  # fmt: skip
 
 
@@ -61,6 +61,21 @@ def _references(value: object) -> int:
     return int(text)
 
 
+def _folder(value: str | os.PathLike[str] | None) -> Path | None:
+    return None if value is None else Path(value).expanduser()
+
+
+def _keep_alive(value: object) -> float | None:
+    """As in Ollama, a negative number keeps the weights on the card for good."""
+    try:
+        seconds = math.nan if isinstance(value, bool) else float(str(value))
+    except ValueError:
+        seconds = math.nan
+    if not math.isfinite(seconds):
+        raise OptionError(f"keep_alive={value!r} must be a number of seconds, as in 300, or -1 to keep the card.")
+    return seconds if seconds >= 0 else None
+
+
 def _components(value: object) -> dict[str, tuple[str, ...]]:
     if not isinstance(value, Mapping):
         raise OptionError(f'components={value!r} must be a mapping, such as {{"transformer": "tune.gguf"}}.')
@@ -92,6 +107,11 @@ class Options:
     loras: tuple[Lora, ...] = ()
     watch: bool = True
     references: int = 0
+    base: str | None = None
+    models_dir: Path | None = None
+    lora_dir: Path | None = None
+    keep_alive: float | None = None
+    trust_remote_code: bool = False  # It is no key, since vLLM has a flag of its own for it.
 
     def requests(self, usual: Sequence[Request]) -> list[Request]:
         """Those to plan for, largest first."""
@@ -112,7 +132,7 @@ class Options:
         if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
             raise OptionError(f"gpu_memory_utilization={gpu_memory_utilization} must be above 0 and at most 1.")
         values = {key: value for key, value in given.items() if value is not None}
-        for key in ("kernel", "cache_dir"):
+        for key in ("kernel", "cache_dir", "base", "models_dir", "lora_dir"):
             if key in values and not (isinstance(values[key], str | os.PathLike) and str(values[key]).strip()):
                 raise OptionError(f"{key}={values[key]!r} must be a non-empty string.")
         if not isinstance(values.get("watch", True), bool):
@@ -130,9 +150,13 @@ class Options:
             include=parse_patterns(values.get("include"), "include"),
             unused=unused,
             kernel=str(values["kernel"]).strip().lower() if "kernel" in values else None,
-            cache_dir=Path(values["cache_dir"]).expanduser() if "cache_dir" in values else None,
+            cache_dir=_folder(values.get("cache_dir")),
             components=_components(values.get("components", {})),
             loras=_loras(values.get("loras", []), unused),
             watch=values.get("watch", True),
             references=_references(values.get("references", 0)),
+            base=str(values["base"]).strip() if "base" in values else None,
+            models_dir=_folder(values.get("models_dir")),
+            lora_dir=_folder(values.get("lora_dir")),
+            keep_alive=_keep_alive(values["keep_alive"]) if "keep_alive" in values else None,
         )

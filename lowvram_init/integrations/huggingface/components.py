@@ -11,7 +11,10 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint, open_checkpoint
 from lowvram_init.checkpoint.stored import Rows, StoredTensor
 from lowvram_init.errors import CheckpointError, OptionError, UnsupportedError, first_line
+from lowvram_init.integrations import families
+from lowvram_init.integrations.families.family import Reader
 from lowvram_init.integrations.huggingface import converters, encoder_names
+from lowvram_init.integrations.huggingface.alterations import families_of
 from lowvram_init.integrations.huggingface.loras import LoraSet
 from lowvram_init.integrations.huggingface.markers import without_markers
 from lowvram_init.model.checkpoints import CheckpointSet
@@ -29,8 +32,6 @@ _SPARE = re.compile(
 )
 _HEAD = "lm_head.weight"
 _PADDED_TO = {"nvfp4": 16, "mxfp8": 32}
-# For classes that the installed diffusers may lack: a tensor that only their files have.
-_MARKERS = {"QwenImage21Transformer2DModel": "txt_in.text_norm.weight"}
 
 
 class _Target(NamedTuple):
@@ -40,6 +41,7 @@ class _Target(NamedTuple):
     class_name: str
     config: Mapping[str, Any]
     shapes: Shapes | None  # None where the class is not installed
+    reader: Reader | None
 
 
 def open_checkpoints(
@@ -88,7 +90,8 @@ def _target(repository: Repository, subfolder: str) -> _Target:
         shapes = _shapes(class_name, config)
     except Exception as error:  # the model's own constructor, on a config from the user's files
         raise CheckpointError(f"{path} does not describe a {class_name} ({first_line(error)}). Mend it.") from error
-    return _Target(subfolder or "the model", class_name, config, shapes)
+    reader = next((own.readers[class_name] for own in families_of(repository) if class_name in own.readers), None)
+    return _Target(subfolder or "the model", class_name, config, shapes, reader)
 
 
 def _shapes(class_name: str, config: Mapping[str, Any]) -> Shapes | None:
@@ -107,6 +110,8 @@ def _shapes(class_name: str, config: Mapping[str, Any]) -> Shapes | None:
 
 
 def _adapted(tensors: Checkpoint, target: _Target, named: str) -> Checkpoint:
+    if target.reader:
+        tensors = target.reader(tensors, target.config)
     readings = [_fitted(found, target.shapes) for part in _models_in(tensors) for found in _readings(part, target)]
     best = max(readings, key=lambda found: _matches(found, target), default={})
     vision = [name for name in target.shapes or () if "visual." in name]
@@ -152,8 +157,10 @@ def _matches(tensors: Checkpoint, target: _Target) -> float:
     """The part of the model that is there."""
     if target.shapes:
         return sum(t.shape == target.shapes.get(name) for name, t in tensors.items()) / len(target.shapes)
-    marker = _MARKERS.get(target.class_name, "decoder.conv_out.weight" if "Autoencoder" in target.class_name else None)
-    return float(marker is None or marker in tensors)
+    # The installed diffusers may lack the class.
+    if family := families.of_denoiser(target.class_name):
+        return float(families.recognise(tensors) is family)
+    return float("Autoencoder" not in target.class_name or "decoder.conv_out.weight" in tensors)
 
 
 def _fitted(tensors: Checkpoint, shapes: Shapes | None) -> Checkpoint:

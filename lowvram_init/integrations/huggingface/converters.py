@@ -1,6 +1,5 @@
 """Run diffusers' own key converters on meta tensors, to learn which stored rows each of a model's tensors is."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,72 +11,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lowvram_init.checkpoint.files import WeightFile
 from lowvram_init.checkpoint.sources import Checkpoint
 from lowvram_init.checkpoint.stored import Rows, StoredTensor, as_rows
+from lowvram_init.integrations.families.family import FAMILIES, Converter
 
-Converter = Callable[..., Mapping[str, Tensor]]
 aten = torch.ops.aten
 # Any split into ten shares or fewer leaves whole rows, and so does cutting off a published model's q, k and v.
 _DIVISIBLE_HEIGHT = 5040 * 64
 _NO_FILE = WeightFile(Path(), 0, download=lambda: None)
-# Classes with no converter of their own, whose original files are laid out as another's.
-_LAID_OUT_AS = {
-    "AutoencoderKLQwenImage": "AutoencoderKLWan",
-    "AutoencoderKLQwenImage21": "AutoencoderKLWan",
-    "AutoencoderKLFlux2": "AutoencoderKL",
-}
-
-
-def _split_gate_up(checkpoint: Mapping[str, Tensor], **ignored: object) -> dict[str, Tensor]:
-    """Qwen-Image-2.1, for the diffusers that vLLM-Omni pins, which lacks the model."""
-    converted = {}
-    for name, tensor in checkpoint.items():
-        if name.endswith("img_mlp.gate_up.weight"):
-            converted[name.replace("gate_up", "gate_layer")], converted[name.replace("gate_up", "proj")] = tensor.chunk(
-                2
-            )
-        else:
-            converted[name] = tensor
-    return converted
-
-
-_KREA_2 = (
-    (r"^first\.", "img_in."), (r"^tmlp\.0", "time_embed.linear_1"), (r"^tmlp\.2", "time_embed.linear_2"),
-    (r"^tproj\.1", "time_mod_proj"), (r"^txtmlp\.0", "txt_in.norm"), (r"^txtmlp\.1", "txt_in.linear_1"),
-    (r"^txtmlp\.3", "txt_in.linear_2"), (r"^txtfusion\.", "text_fusion."), (r"^blocks\.", "transformer_blocks."),
-    (r"^last\.", "final_layer."), (r"\.mod(ulation)?\.lin$", ".scale_shift_table"), (r"\.scale$", ".weight"),
-    (r"\.attn\.w([qkv])\.", r".attn.to_\1."), (r"\.attn\.wo\.", ".attn.to_out.0."),
-    (r"\.attn\.gate\.", ".attn.to_gate."), (r"\.qknorm\.([qk])norm\.", r".norm_\1."), (r"\.mlp\.", ".ff."),
-    (r"\.prenorm\.", ".norm1."), (r"\.postnorm\.", ".norm2."),
-)  # fmt: skip
-
-
-def renamed(name: str, rules: Iterable[tuple[str, str]]) -> str:
-    for pattern, replacement in rules:
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-def _rename_krea_2(checkpoint: Mapping[str, Tensor], **ignored: object) -> dict[str, Tensor]:
-    """The diffusers that vLLM-Omni pins has the model, but no converter for it."""
-    converted = {}
-    for name, tensor in checkpoint.items():
-        converted[renamed(name, _KREA_2)] = tensor.view(6, -1) if name.endswith(".mod.lin") else tensor
-    return converted
-
-
-_OUR_OWN: dict[str, Converter] = {
-    "QwenImage21Transformer2DModel": _split_gate_up,
-    "Krea2Transformer2DModel": _rename_krea_2,
-}
 
 
 def find_converter(class_name: str) -> Converter | None:
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES as known
 
-    entry = known.get(class_name) or known.get(_LAID_OUT_AS.get(class_name))
-    if entry is None:
-        return _OUR_OWN.get(class_name)
-    converter: Converter = entry["checkpoint_mapping_fn"]
-    return converter
+    for family in FAMILIES:
+        if class_name in family.converters:
+            return family.converters[class_name]
+    others = [family.laid_out_as[class_name] for family in FAMILIES if class_name in family.laid_out_as]
+    return next((known[name]["checkpoint_mapping_fn"] for name in (class_name, *others) if name in known), None)
 
 
 class _RowTracer(TorchDispatchMode):

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lowvram_init.checkpoint.stored import Rows, as_rows
+from lowvram_init.integrations.families.family import Converter
+from lowvram_init.integrations.families.renames import renamed
 from lowvram_init.integrations.huggingface import converters, original_names
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model|transformer)[._])+")
@@ -66,7 +68,7 @@ class LayerNames:
         """The rows of the layer's tensor `leaf`, in the order that they have under this name. Empty if it has none."""
         if block := _XLABS_QKV.fullmatch(layer):
             return self.find(f"{block[1]}.linear1", leaf)[:3]
-        layer = converters.renamed(layer, _PROCESSORS)
+        layer = renamed(layer, _PROCESSORS)
         names = [f"{layer}.{leaf}"]
         if leaf == "weight":  # Some originals call a norm's weight its scale, and ComfyUI names a bare tensor in full.
             names += [f"{layer}.scale", layer]
@@ -104,7 +106,7 @@ class LayerNames:
         return []
 
     @functools.cached_property
-    def _converter(self) -> converters.Converter | None:
+    def _converter(self) -> Converter | None:
         return original_names.find_converter(self._config)
 
     @functools.cached_property

@@ -13,6 +13,7 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import UnsupportedError
+from lowvram_init.integrations.huggingface.alterations import alter
 from lowvram_init.integrations.huggingface.hub_kernels import drop_hub_kernels
 from lowvram_init.model.assembly import BuildContext
 from lowvram_init.model.checkpoints import read_whole
@@ -39,11 +40,13 @@ def build_deferred(
     folder = repository.folder / subfolder
     if is_transformers_class(cls):
         model = _transformers_model(cls, repository, subfolder, checkpoint, dtype, overrides)
+        alter(model, checkpoint, repository)
         names = _transformers_names(model, checkpoint)
         if names is None:
             return _load_ordinarily(context, model, repository, subfolder, checkpoint, variant)
     else:
         model = _diffusers_model(cls, repository, subfolder, dtype or stored_dtype(checkpoint), overrides)
+        alter(model, checkpoint, repository)
         names = dict(checkpoint)
         model._fix_state_dict_keys_on_load(names)
     _route(context, model, names, folder)

@@ -6,24 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from lowvram_init.integrations import families
+from lowvram_init.integrations.families.family import Converter
+from lowvram_init.integrations.families.renames import renamed
 from lowvram_init.integrations.huggingface import converters
 
-# These converters ask for each tensor by name, once they have counted the blocks and seen the optional parts. For
-# that, each of the model's names that matches gives them one original name.
-_FLUX_SEEDS = (
-    (r"transformer_blocks\.(\d+)\..*", r"double_blocks.\1.img_attn.qkv.weight"),
-    (r"single_transformer_blocks\.(\d+)\..*", r"single_blocks.\1.linear1.weight"),
-    (r".*\.guidance_embedder\..*", "guidance_in.in_layer.weight"),
-    (r"(distilled_guidance_layer\.layers\.\d+)\..*", r"\1.in_layer.weight"),
-)
-_SEEDS = {
-    "FluxTransformer2DModel": _FLUX_SEEDS,
-    "ChromaTransformer2DModel": _FLUX_SEEDS,
-    "SD3Transformer2DModel": (
-        (r"transformer_blocks\.(\d+)\.(attn2?)\..*", r"joint_blocks.\1.x_block.\2.qkv.weight"),
-        (r"transformer_blocks\.(\d+)\.attn\.norm_q\.weight", r"joint_blocks.\1.x_block.attn.ln_q.weight"),
-    ),
-}
 _OPEN_CLIP = (
     (r"^resblocks\.", "encoder.layers."), (r"\.attn\.", ".self_attn."), (r"\.ln_([12])\.", r".layer_norm\1."),
     (r"\.c_fc\.", ".fc1."), (r"\.c_proj\.", ".fc2."), (r"^ln_final\.", "final_layer_norm."),
@@ -43,7 +30,7 @@ _RESNET = (
 _UNET_PART = re.compile(r"(down|up)_blocks\.(\d+)\.(resnets|attentions|downsamplers|upsamplers)\.(\d+)\.(.*)")
 
 
-def find_converter(config: Mapping[str, Any]) -> converters.Converter | None:
+def find_converter(config: Mapping[str, Any]) -> Converter | None:
     if "_class_name" in config:
         return converters.find_converter(str(config["_class_name"]))
     return _from_open_clip if "clip" in str(config.get("model_type")) else None
@@ -51,14 +38,15 @@ def find_converter(config: Mapping[str, Any]) -> converters.Converter | None:
 
 def seeds(names: Collection[str], config: Mapping[str, Any]) -> list[str]:
     """Empty for a converter that renames whatever it is given."""
-    rules = _SEEDS.get(str(config.get("_class_name")), ())
+    family = families.of_denoiser(str(config.get("_class_name")))
+    rules = family.seeds if family else ()
     return sorted({found.expand(to) for name in names for rule, to in rules if (found := re.fullmatch(rule, name))})
 
 
 def _from_open_clip(checkpoint: Mapping[str, Tensor], **ignored: object) -> dict[str, Tensor]:
     converted: dict[str, Tensor] = {}
     for name, tensor in checkpoint.items():
-        own = converters.renamed(name, _OPEN_CLIP)
+        own = renamed(name, _OPEN_CLIP)
         if fused := re.fullmatch(r"(.*)\.in_proj[._](weight|bias)", own):
             thirds = zip("qkv", tensor.chunk(3), strict=True)
             converted |= {f"{fused[1]}.{part}_proj.{fused[2]}": third for part, third in thirds}
@@ -94,6 +82,6 @@ def unet_names(names: Collection[str], config: Mapping[str, Any]) -> dict[str, s
     originals = {}
     for name in names:
         part = _UNET_PART.fullmatch(name)
-        original = in_sequence(part) if part else converters.renamed(name, _UNET)
-        originals[converters.renamed(original, _RESNET) if ".resnets." in name else original] = name
+        original = in_sequence(part) if part else renamed(name, _UNET)
+        originals[renamed(original, _RESNET) if ".resnets." in name else original] = name
     return originals

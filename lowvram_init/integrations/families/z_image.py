@@ -1,0 +1,25 @@
+"""Z-Image and Z-Image-Turbo."""
+
+from lowvram_init.integrations.families import flux_1
+from lowvram_init.integrations.families.family import USUAL_PROMPT, Base, Family, register
+from lowvram_init.model.activation_traits import PLAIN_ATTENTION, DenoiserTraits, Tensors
+
+register(
+    Family(
+        name="Z-Image",
+        pipelines=r"ZImage\w+",
+        denoisers=("ZImageTransformer2DModel",),
+        signs=(r"cap_pad_token$",),
+        bases=(
+            Base("Tongyi-MAI/Z-Image-Turbo", steps=8, guidance=1),
+            Base("Tongyi-MAI/Z-Image", steps=30, guidance=4, file_name=r"base|^z.image.(bf16|fp8|q\d)"),
+        ),
+        file_names={"text_encoder": ("*qwen*3*4b*",), "vae": (*flux_1.VAE_FILES, "*z?image*ae*")},
+        # The padding is dropped after the encoder. Both halves of the gated layer, the activation and the product
+        # are alive together.
+        denoiser=DenoiserTraits(2.2, PLAIN_ATTENTION, Tensors(3, 4), joined_tokens=USUAL_PROMPT),
+        rowwise=True,
+        batched_in_omni=True,
+        unguided_scale=0,
+    )
+)
