@@ -1,6 +1,7 @@
 """The Python interface."""
 
 import contextlib
+import dataclasses
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -43,6 +44,7 @@ def load(
     kernel: str | None = None,
     cache_dir: Source | None = None,
     local_files_only: bool = False,
+    trust_remote_code: bool = False,
 ) -> Any:
     """Load the diffusers or transformers model that a config names, whole, onto one device, in eval mode.
 
@@ -54,6 +56,7 @@ def load(
     given: dict[str, Any] = {"ignore": ignore, "include": include, "unused": unused, "kernel": kernel, "loras": loras}
     components = None if weights is None else {Path(subfolder or "").name or "model": weights}
     options = Options.parse(given | {"cache_dir": cache_dir, "components": components}, quantization)
+    options = dataclasses.replace(options, trust_remote_code=trust_remote_code is True)
     runtime = RuntimeConfig(devices.resolve(device), Mode.WHOLE)
 
     def attempt() -> Any:
@@ -91,6 +94,7 @@ def load_pipeline(
     pipeline_class: type | None = None,
     torch_dtype: Dtype | Mapping[str, Dtype] | None = None,
     local_files_only: bool = False,
+    trust_remote_code: bool = False,
     **named: Any,
 ) -> Any:
     """Load a diffusers pipeline with as much on the card as fits `vram`, and the rest streamed.
@@ -105,6 +109,7 @@ def load_pipeline(
     given |= {"ignore": ignore, "include": include, "unused": unused, "kernel": kernel, "cache_dir": cache_dir}
     given["components"] = {**components, **sources} if isinstance(components, Mapping) else components or sources
     options = Options.parse(given | {"watch": watch, "references": references}, quantization)
+    options = dataclasses.replace(options, trust_remote_code=trust_remote_code is True)
     runtime = RuntimeConfig(devices.resolve(device))
 
     def attempt() -> Any:

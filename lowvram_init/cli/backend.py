@@ -37,6 +37,7 @@ def device(target: Target) -> torch.device:
 def omni_config(target: Target, stock: bool = False) -> dict[str, Any]:
     config: dict[str, Any] = {"dtype": target.dtype or torch.bfloat16, "enforce_eager": True, **target.offload}
     config["quantization_config"] = entry.in_upstream_form(target.quantization)
+    config["trust_remote_code"] = target.options.trust_remote_code
     if not stock:
         config["additional_config"] = {LOAD_FORMAT: target.given, entry.UTILIZATION_KEY: target.utilization}
     return config

@@ -69,7 +69,7 @@ def _subject(target: Target) -> object:
         [repository.name, target.args.revision] if repository.hub else repository.folder,
         [target.uses_omni, target.is_pipeline, target.subfolder, target.args.variant, target.dtype, target.offload],
         [options.ignore, options.include, options.unused, options.kernel, options.cache_dir is not None],
-        [options.components, [dataclasses.astuple(lora) for lora in options.loras]],
+        [options.components, [dataclasses.astuple(lora) for lora in options.loras], options.trust_remote_code],
     ]
 
 

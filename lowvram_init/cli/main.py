@@ -45,6 +45,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
     parser.add_argument("--variant", help="as in model.VARIANT.safetensors (diffusers backend)")
     parser.add_argument("--dtype", help="default: bfloat16 for a pipeline, and the stored one for a single model")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the Python code that comes with MODEL")
     parser.add_argument("--device", help="default: the card, if there is one")
 
 

@@ -77,3 +77,12 @@ def test_a_refused_request_names_its_real_cause(flux, other_program):
     other_program(leaving_mib=0)
     with pytest.raises(BudgetError, match="Another program has taken"):
         paint_pipeline(pipeline, size=1024)
+
+
+def test_trust_in_remote_code_is_repeated_in_printed_commands_and_has_its_own_stored_plan(flux, cli):
+    words = ("plan", flux, "--backend", "diffusers", "--card", "8GB", "--json")
+    assert "trust" not in cli(*words)[1].replace(str(flux), "")
+    _, out, error = cli(*words, "--trust-remote-code")
+    assert "building the model" in error
+    assert json.loads(out)["command"].endswith(" --trust-remote-code")
+    assert json.loads(out)["python"].endswith("trust_remote_code=True)")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import dataclasses
 import importlib.util
 import json
 import os
@@ -64,7 +65,7 @@ class Target:
         self.given = {key: given[key] for key in KEYS if given.get(key) is not None}
         self.quantization = read_quantization(args.quantization)
         self.utilization = given.get("gpu_memory_utilization")
-        self.options = Options.parse(self.given, self.quantization, self.utilization)
+        self.options = self._parsed_options()
         self.dtype = None if args.dtype is None else _dtype(args.dtype)
         self.offload = {flag: True for flag in OFFLOAD_FLAGS if given.get(flag)}
         self.subfolder = given.get("subfolder") or ""
@@ -73,6 +74,10 @@ class Target:
         self.is_pipeline = not self.subfolder and (indexed or args.backend == "omni")
         self.unserved_class = self._unserved_class()
         self.uses_omni = self._choose_backend()
+
+    def _parsed_options(self) -> Options:
+        options = Options.parse(self.given, self.quantization, self.utilization)
+        return dataclasses.replace(options, trust_remote_code=self.args.trust_remote_code)
 
     def _unserved_class(self) -> str | None:
         """The pipeline's class, if diffusers has it and vLLM-Omni does not."""
@@ -109,7 +114,7 @@ class Target:
         if include:
             other.given["include"] = [*self.options.include, *include]
         other.quantization = quantization
-        other.options = Options.parse(other.given, quantization, self.utilization)
+        other.options = other._parsed_options()
         return other
 
     def output_file(self, name: str) -> Path:
@@ -124,6 +129,8 @@ class Target:
         """The `load_pipeline` call that carries out the same load."""
         named = {name: vars(self.args)[name] for name in ("revision", "variant", "dtype", "device")}
         given = {"quantization": self.quantization, **named, **self.given}
+        if self.options.trust_remote_code:
+            given["trust_remote_code"] = True
         if self.utilization is not None and card_budget is not None:  # Python has no such argument
             given["vram"] = f"{card_budget // MIB}MiB"
         keywords = [f"{name}={value!r}" for name, value in given.items() if value is not None]
@@ -141,4 +148,6 @@ class Target:
             if value is not None:
                 words += ["--" + name.replace("_", "-"), str(value)]
         words += ["--" + flag.replace("_", "-") for flag in self.offload]
+        if self.options.trust_remote_code:
+            words.append("--trust-remote-code")
         return words + (["--additional-config", json.dumps({LOAD_FORMAT: self.given})] if self.given else [])
