@@ -125,7 +125,7 @@ def test_a_class_from_a_later_release_names_that_release(lm, monkeypatch):
     with pytest.raises(UnsupportedError, match=r"pip install --upgrade 'transformers>=99\.1\.0'$"):
         load(lm)
     edit_json(lm / "config.json", transformers_version="unknown")
-    with pytest.raises(CheckpointError, match="never runs code that comes with a model"):
+    with pytest.raises(CheckpointError, match="Upgrade transformers, if a later release has the class"):
         load(lm)
 
 

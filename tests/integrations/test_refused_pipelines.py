@@ -15,15 +15,6 @@ from lowvram_init.checkpoint.sources import open_checkpoint
 from lowvram_init.model.checkpoints import CheckpointSet
 
 
-def test_a_modular_pipeline_is_refused_and_never_said_to_fit(tmp_path, cli):
-    index = {"_class_name": "MiniMaxH3ModularPipeline", "transformer": ["diffusers", "MiniMaxH3Transformer3DModel"]}
-    (tmp_path / "model_index.json").write_text(json.dumps(index))
-    with pytest.raises(UnsupportedError, match="a modular pipeline"):
-        load_pipeline(tmp_path)
-    status, out, error = cli("plan", tmp_path, "--backend", "diffusers", "--card", "4GB")
-    assert (status, "fits" in out, "a modular pipeline" in error) == (2, False, True)
-
-
 def test_a_pipeline_with_no_model_is_an_error(flux, tmp_path):
     folder = shutil.copytree(flux, tmp_path / "flux")
     (folder / "model_index.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))

@@ -42,6 +42,9 @@ class Family:
     pipelines: str  # A pattern for the whole names of its pipeline classes.
     denoisers: tuple[str, ...]  # The names of its denoiser's classes, in diffusers and in vLLM-Omni.
 
+    # Large components that its usual requests never call. They are loaded only where the user names a source.
+    optional_components: tuple[str, ...] = field(default=(), kw_only=True)
+
     # Its single files.
     signs: tuple[str, ...]  # Each of these patterns matches a tensor of its denoiser, under any trainer's names.
     bases: tuple[Base, ...]  # Of those that suit a file, the first that its name tells, or else the first.

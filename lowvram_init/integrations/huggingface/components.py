@@ -1,5 +1,6 @@
 """The `components` option: one model's weights from another file or folder, under the names that its class has."""
 
+import importlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -100,7 +101,10 @@ def _shapes(class_name: str, config: Mapping[str, Any]) -> Shapes | None:
     from accelerate import init_empty_weights
 
     from_diffusers = "_class_name" in config
-    cls = getattr(diffusers if from_diffusers else transformers, class_name, None)
+    library = diffusers if from_diffusers else transformers
+    cls = getattr(library, class_name, None)
+    if cls is None and class_name.startswith("LTX2"):
+        cls = getattr(importlib.import_module("diffusers.pipelines.ltx2"), class_name, None)
     if cls is None:
         return None
     settings = {key: value for key, value in config.items() if key != "quantization_config"}

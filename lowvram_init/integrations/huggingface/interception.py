@@ -36,7 +36,7 @@ def refusing_remote_code() -> Iterator[None]:
     def refuse(class_name: str, module_path: object, **options: object) -> NoReturn:
         raise CheckpointError(
             f"The model asks to run its own code, {class_name} in {Path(str(module_path)).name}. "
-            "If you trust it, serve it with --trust-remote-code."
+            "If you trust it, add --trust-remote-code, or trust_remote_code=True in Python."
         )
 
     with contextlib.ExitStack() as patches:

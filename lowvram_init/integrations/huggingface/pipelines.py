@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,59 +13,32 @@ from lowvram_init.checkpoint.configs import refuse_endless
 from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.shards import variants
-from lowvram_init.errors import CheckpointError, OptionError, UnsupportedError, first_line
-from lowvram_init.integrations import patch_points
+from lowvram_init.errors import CheckpointError, OptionError, first_line
+from lowvram_init.integrations import families, patch_points
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
-from lowvram_init.integrations.huggingface import serving
-from lowvram_init.integrations.huggingface.classes import find_class
+from lowvram_init.integrations.huggingface import modular, serving
+from lowvram_init.integrations.huggingface.classes import named_class
 from lowvram_init.integrations.huggingface.components import open_checkpoints, refuse_unread
+from lowvram_init.integrations.huggingface.interception import refusing_remote_code
 from lowvram_init.integrations.huggingface.models import build_deferred
-from lowvram_init.integrations.huggingface.single import named_class, role_of
+from lowvram_init.integrations.huggingface.pipeline_index import Part, PipelineIndex, is_modular
+from lowvram_init.integrations.huggingface.single import role_of
 from lowvram_init.integrations.libraries import Explained, require
 from lowvram_init.model.assembly import BuildContext, Built, assemble
+from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.model.model import Model
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.request import Request
 from lowvram_init.system.dtypes import parse_dtype
+from lowvram_init.system.patching import patched
 
 
-class _Part(NamedTuple):
-    """A component that is built from files."""
-
-    cls: Any
-    repository: Repository
-    subfolder: str
-
-
-def component_classes(repository: Repository, given: Mapping[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-    """The pipeline's class, and the class of each component that has weights and is not `given`."""
-    import diffusers
-
-    path = repository.folder / "model_index.json"
-    if not path.exists() and path.with_name("config.json").exists():
-        raise CheckpointError(f"{repository.folder} is one model, with no model_index.json. Use load for it.")
-    index, classes = repository.read_json(path), {}
-    pipeline = find_class("diffusers", index.get("_class_name"), path, index)
-    if not issubclass(pipeline, diffusers.DiffusionPipeline):
-        raise UnsupportedError(
-            f"{path} names {pipeline.__name__}, a modular pipeline, which lowvram cannot build yet. "
-            "Load its models one at a time, with load and its subfolder."
-        )
-    for name, entry in index.items():
-        is_component = isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
-        if name.startswith("_") or not is_component or name in (given or ()):
-            continue
-        library: str | None = entry[0]
-        if library not in ("diffusers", "transformers"):
-            library = f"diffusers.pipelines.{library}" if hasattr(diffusers.pipelines, entry[0]) else None
-        if library is None or (repository.folder / name / f"{entry[0]}.py").exists():
-            raise CheckpointError(
-                f"{path} takes {name!r} from the model's own code ({entry[0]!r}), which lowvram never runs. "
-                "Use a release of the model that diffusers supports by itself."
-            )
-        if issubclass(cls := find_class(library, entry[1], path, index), nn.Module):
-            classes[name] = cls
-    return pipeline, classes
+def component_classes(repository: Repository, trusted: bool = False) -> tuple[Any, dict[str, Any]]:
+    """The pipeline's class, and the class of each model that it loads from its own folder, by subfolder."""
+    index = PipelineIndex(repository, trusted)
+    parts = [index.part(name) for name in index.names() if name not in _optional_components(index)]
+    own = {part.subfolder: part.cls for part in parts if part.is_model and part.repository is repository}
+    return index.pipeline_class, own
 
 
 @Explained()
@@ -81,48 +54,98 @@ def build(
     """`given` has the components that are objects already, or None."""
     patch_points.check_huggingface()
     given = given or {}
-    named, classes = component_classes(repository, given)
-    pipeline_class = _class_that_takes({*options.components, *given}, pipeline_class or named)
-    taken = inspect.signature(pipeline_class.__init__).parameters
-    parts = {name: _Part(cls, repository, name) for name, cls in classes.items() if name in taken}
-    added = {name: _added(name, sources) for name, sources in options.components.items() if name not in parts}
-    replaced = {name: sources for name, sources in options.components.items() if name in parts}
-    checkpoints = open_checkpoints(repository, replaced, options.loras, plan_only)
-    parts |= added
-    if not parts and not _modules_among(given):
+    index = PipelineIndex(repository, options.trust_remote_code, pipeline_class)
+    named = {*options.components, *given}
+    empty = modular.empty_pipeline(index) if is_modular(index.pipeline_class) else None
+    if empty is None:
+        pipeline_class = _with_controlnet(index.pipeline_class) if "controlnet" in named else index.pipeline_class
+        taken = inspect.signature(pipeline_class.__init__).parameters.keys() - {"self"}
+    else:
+        pipeline_class = index.pipeline_class
+        taken = {*empty.component_names, *(name for name in empty.config if not name.startswith("_"))}
+    _refuse_unknown(named, taken, pipeline_class)
+    left_out = {*given, *(name for name in _optional_components(index) if name not in named)}
+    parts = {name: index.part(name) for name in index.names() if name in taken and name not in left_out}
+    models = {name: part for name, part in parts.items() if part.is_model}
+    checkpoints = _open_checkpoints(repository, models, options, plan_only)
+    models |= {name: _added(name, options) for name in options.components if name not in models}
+    if not models and not _modules_among(given):
         raise CheckpointError(
-            f"{repository.folder / 'model_index.json'} lists no model that {pipeline_class.__name__} takes. "
+            f"{index.path} lists no model that {pipeline_class.__name__} takes. "
             "Download that file again, or give the pipeline_class that it was written for."
         )
-    dtypes = _dtypes(dtype, [*parts, *given])
-    chosen = {
-        name: variant if variant in variants(p.repository.names(p.subfolder)) else None for name, p in parts.items()
-    }
-    if variant is not None and not any(chosen.values()):
-        raise CheckpointError(f"No component of {repository.folder} has the variant {variant!r}. Leave it out.")
+    dtypes = _dtypes(dtype, [*models, *given])
+    chosen = _variants(variant, models, repository)
     modules: dict[str, nn.Module] = {}
 
     def construct(context: BuildContext) -> Built:
         with context.skeleton.building():
-            for name, part in parts.items():
-                modules[name] = build_deferred(context, *part, dtypes[name], chosen[name])
+            for name, part in models.items():
+                where = part.repository, part.subfolder
+                modules[name] = build_deferred(context, part.cls, *where, dtypes[name], chosen[name])
         ready = _modules_among(given)
         return Built([(n, role_of(type(m)), m) for n, m in (modules | ready).items()], ready=frozenset(ready))
 
-    model = annotated(assemble(checkpoints, construct, (*options.unused, *RECOMPUTED)))
-    refuse_unread(checkpoints)
-    try:
-        with _no_progress_bar():
-            pipeline = pipeline_class.from_pretrained(
-                str(repository.readable_folder), local_files_only=True, **modules, **given
-            )
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        _require_sentencepiece(repository, given)
-        raise CheckpointError(
-            f"The scheduler or a tokenizer of {repository.folder} cannot be loaded ({first_line(error)}). "
-            "Download its files again."
-        ) from error
-    return pipeline, dataclasses.replace(model, added=tuple(added))
+    with contextlib.nullcontext() if options.trust_remote_code else refusing_remote_code():
+        model = annotated(assemble(checkpoints, construct, (*options.unused, *RECOMPUTED)))
+        refuse_unread(checkpoints)
+        try:
+            if empty is None:
+                pipeline = _standard_pipeline(pipeline_class, index, modules, given)
+            else:
+                pipeline = modular.fill(empty, parts, {**modules, **given}, options.trust_remote_code)
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            _require_sentencepiece(repository, given)
+            raise CheckpointError(
+                f"The scheduler or a tokenizer of {repository.folder} cannot be loaded ({first_line(error)}). "
+                "Download its files again."
+            ) from error
+    added = tuple(name for name, part in models.items() if part.repository is not repository)
+    return pipeline, dataclasses.replace(model, added=added)
+
+
+def _optional_components(index: PipelineIndex) -> tuple[str, ...]:
+    family = families.of_pipeline(index.pipeline_class.__name__)
+    return family.optional_components if family else ()
+
+
+def _open_checkpoints(
+    repository: Repository, models: Mapping[str, Part], options: Options, plan_only: bool
+) -> CheckpointSet:
+    replaced = [(models[name], sources) for name, sources in options.components.items() if name in models]
+    own = {part.subfolder: sources for part, sources in replaced if part.repository is repository}
+    checkpoints = open_checkpoints(repository, own, options.loras, plan_only)
+    for part, sources in replaced:
+        if part.repository is not repository:
+            checkpoints.replaced.update(open_checkpoints(part.repository, {part.subfolder: sources}).replaced)
+    return checkpoints
+
+
+def _variants(variant: str | None, models: Mapping[str, Part], repository: Repository) -> dict[str, str | None]:
+    having = [name for name, part in models.items() if variant in variants(part.repository.names(part.subfolder))]
+    if variant is not None and not having:
+        raise CheckpointError(f"No component of {repository.folder} has the variant {variant!r}. Leave it out.")
+    chosen = {name: variant if name in having else part.variant for name, part in models.items()}
+    # An export keeps its original's index, and none of its variants.
+    there = {name: variants(part.repository.names(part.subfolder)) for name, part in models.items()}
+    return {name: own if own in there[name] else None for name, own in chosen.items()}
+
+
+def _standard_pipeline(
+    cls: Any, index: PipelineIndex, modules: Mapping[str, nn.Module], given: Mapping[str, Any]
+) -> Any:
+    from diffusers.pipelines import pipeline_utils
+
+    stock = pipeline_utils.maybe_raise_or_warn
+
+    def check_class(*arguments: Any) -> None:
+        """Our models are of the index's own classes, which diffusers cannot check unless they are in its top level."""
+        if arguments[-2] not in modules:
+            stock(*arguments)
+
+    folder = str(index.repository.readable_folder)
+    with _no_progress_bar(), patched(pipeline_utils, "maybe_raise_or_warn", check_class):
+        return cls.from_pretrained(folder, local_files_only=True, trust_remote_code=index.trusted, **modules, **given)
 
 
 @contextlib.contextmanager
@@ -144,35 +167,37 @@ def _require_sentencepiece(repository: Repository, given: Mapping[str, Any]) -> 
             require("sentencepiece", "protobuf", purpose=str(path))
 
 
-def _class_that_takes(names: set[str], cls: Any) -> Any:
-    """With a ControlNet, the family's pipeline for those, as diffusers' auto pipelines choose it."""
+def _with_controlnet(cls: Any) -> Any:
+    """The family's pipeline for those, as diffusers' auto pipelines choose it."""
     import diffusers
 
-    taken = inspect.signature(cls.__init__).parameters
-    if "controlnet" in names and "controlnet" not in taken:
-        family, task = cls.__name__.removesuffix("Pipeline"), ""
-        for known in ("Img2Img", "Inpaint"):
-            family, task = (family.removesuffix(known), known) if family.endswith(known) else (family, task)
-        cls = getattr(diffusers, f"{family}ControlNet{task}Pipeline", cls)
-        taken = inspect.signature(cls.__init__).parameters
-    if unknown := sorted(names - taken.keys()):
+    if "controlnet" in inspect.signature(cls.__init__).parameters:
+        return cls
+    family, task = cls.__name__.removesuffix("Pipeline"), ""
+    for known in ("Img2Img", "Inpaint"):
+        family, task = (family.removesuffix(known), known) if family.endswith(known) else (family, task)
+    return getattr(diffusers, f"{family}ControlNet{task}Pipeline", cls)
+
+
+def _refuse_unknown(names: Collection[str], taken: Collection[str], cls: Any) -> None:
+    if unknown := sorted(name for name in names if name not in taken):
         raise OptionError(
             f"{cls.__name__} has no component {unknown[0]!r}, and that is no option either. It has: "
-            f"{', '.join(sorted(taken.keys() - {'self'}))}. For another pipeline, give pipeline_class."
+            f"{', '.join(sorted(taken))}. For another pipeline, give pipeline_class."
         )
-    return cls
 
 
-def _added(name: str, sources: tuple[str, ...]) -> _Part:
+def _added(name: str, options: Options) -> Part:
     """A component that the base model lacks brings its own config."""
+    sources = options.components[name]
     location = locate(sources[0], name)
     if len(sources) > 1 or "config.json" not in location.names:
         raise OptionError(
             f"The base model has no config for {name!r}, so give one folder or Hub id with a config.json."
         )
     refuse_endless(location.repository)
-    cls = named_class(location.repository, location.folder / "config.json")
-    return _Part(cls, location.repository, location.subfolder)
+    cls = named_class(location.repository, location.subfolder, options.trust_remote_code)
+    return Part(cls, location.repository, location.subfolder)
 
 
 def _modules_among(given: Mapping[str, Any]) -> dict[str, nn.Module]:
@@ -197,6 +222,12 @@ def _dtypes(dtype: object, names: list[str]) -> dict[str, torch.dtype | None]:
 
 @Explained()
 def generate(pipeline: Any, prompt: str, size: Request, steps: int, seed: int) -> Any:
-    wanted = {"prompt": prompt, "width": size.width, "height": size.height, "num_frames": size.frames}
-    taken = {key: value for key, value in wanted.items() if key in inspect.signature(pipeline.__call__).parameters}
-    return pipeline(num_inference_steps=steps, generator=torch.Generator().manual_seed(seed), **taken)[0]
+    wanted: dict[str, Any] = {"prompt": prompt, "width": size.width, "height": size.height, "num_frames": size.frames}
+    wanted |= {"num_inference_steps": steps, "generator": torch.Generator().manual_seed(seed)}
+    if not is_modular(type(pipeline)):
+        taken = inspect.signature(pipeline.__call__).parameters
+        return pipeline(**{key: value for key, value in wanted.items() if key in taken})[0]
+    if size.frames == 1:  # MiniMax H3 makes nothing shorter than five seconds.
+        del wanted["num_frames"]
+    state = pipeline(**{key: value for key, value in wanted.items() if key in pipeline.default_call_parameters})
+    return state.get("videos", state.get("images"))

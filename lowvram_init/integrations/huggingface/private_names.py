@@ -4,7 +4,9 @@ HUGGINGFACE_MENTIONS: dict[str, tuple[str, ...]] = {
     "torch/nn/functional.py": ("scaled_dot_product_attention",),
     "diffusers/models/modeling_utils.py": ("from_pretrained", "_fix_state_dict_keys_on_load", "_keep_in_fp32_modules"),
     "diffusers/loaders/single_file_model.py": ("SINGLE_FILE_LOADABLE_CLASSES", "checkpoint_mapping_fn"),
-    "diffusers/pipelines/pipeline_utils.py": ("register_modules", "from_pipe", "_reset_stateful_cache"),
+    "diffusers/pipelines/pipeline_utils.py": (
+        "register_modules", "from_pipe", "_reset_stateful_cache", "maybe_raise_or_warn",
+    ),
     "torch/_dynamo/eval_frame.py": ("_torchdynamo_orig_callable",),
     "torch/nn/modules/module.py": ("_compiled_call_impl", "_call_impl"),
     "peft/tuners/lora/layer.py": ("merge", "unmerge", "merged_adapters", "lora_variant", "lora_bias"),
