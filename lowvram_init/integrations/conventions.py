@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lowvram_init.integrations import families, kernels, saver_traits  # noqa: F401 - kernels registers vLLM's kernels
 from lowvram_init.integrations.family_activations import activation_traits
+from lowvram_init.model.groups import blocks
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, Traits
 
@@ -24,6 +25,7 @@ _SENSITIVE = re.compile(
 _SIDE_LAYERS = re.compile(r"norm|adaln|_mod\b|modulation|add_|txt_|context|attn2\.to_[kv]", re.IGNORECASE)
 _ONLY_COPIED = ("ControlNetXSAdapter",)  # never called: diffusers loads its state_dict into plain layers
 _TRAINING_ONLY = ("masked_spec_embed",)  # published checkpoints leave it uninitialised
+_DECODER_STACK = "decoder.transformer_blocks."
 _VOCABULARIES = ("embed_tokens", "token_embedding", "shared")
 # What vLLM-Omni fuses, for a model that was built without it and so shows no fusion itself.
 _FUSIONS = (
@@ -68,6 +70,7 @@ def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Mod
     if component.role is Role.VAE:
         return dataclasses.replace(
             traits,
+            decoder_blocks={path: block for path, block in blocks(module).items() if path.startswith(_DECODER_STACK)},
             tiling=saver_traits.tiling(module),
             slicing="use_slicing" if hasattr(module, "use_slicing") else None,
             repeatable=[name for name in ("encode", "decode") if callable(getattr(type(module), name, None))],

@@ -44,6 +44,13 @@ def blocks(module: nn.Module) -> dict[str, nn.Module]:
     return {f"{path}.{i}": block for path, stack in stacks(module) for i, block in enumerate(stack) if _is_block(block)}
 
 
+def streamed_blocks(component: Component) -> dict[str, nn.Module]:
+    """Those that can come to the card one at a time. A convolutional VAE has none."""
+    if component.role in (Role.DIT, Role.ENCODER):
+        return blocks(component.module)
+    return dict(component.traits.decoder_blocks)
+
+
 def block_of(path: str, known: dict[str, nn.Module]) -> str | None:
     while path and path not in known:
         path = path.rpartition(".")[0]
@@ -97,7 +104,7 @@ def split(
         else WeightGroup("non_block", Kind.NON_BLOCK, component, [component.module])
     )
     groups: dict[str, WeightGroup] = {}
-    whole = blocks(component.module) if component.role in (Role.DIT, Role.ENCODER) else {}
+    whole = streamed_blocks(component)
     known = {inner: part for path, block in whole.items() for inner, part in _parts(path, block, granularity)}
     stays = {
         path: b for path, b in whole.items() if first_blocks_stay and component.role is Role.DIT and path.endswith(".0")

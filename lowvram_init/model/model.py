@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -159,9 +160,12 @@ class Traits:
     feed_forwards: Sequence[nn.Module] = ()  # layers that treat each token alone
     rowwise_blocks: Callable[[], Sequence[nn.Module]] | None = None  # finds those that treat each image alone
     cache_entries: Callable[[Mapping[str, Any]], Sequence[MutableMapping[str, Any]]] | None = None  # from its keywords
+    token_chunks: Callable[[int], AbstractContextManager[object]] | None = None  # so many tokens at once in a block
     # And in a VAE:
+    decoder_blocks: Mapping[str, nn.Module] = field(default_factory=dict)  # by path, if its decoder is a transformer
     tiling: Mapping[int, Mapping[str, object]] = field(default_factory=dict)  # the attributes to set, by a tile's side
     slicing: str | None = None  # the switch for one image at a time
+    frame_runs: Callable[[int], AbstractContextManager[object]] | None = None  # decodes so many latent frames at once
     repeatable: Sequence[str] = ()  # the methods that can be called again after running out of memory
     reset: str | None = None  # the method that frees what such a call has left
 

@@ -14,6 +14,7 @@ from vllm_omni.diffusion.offloader.module_collector import ModuleDiscovery
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import CheckpointError, UnsupportedError
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
+from lowvram_init.integrations.huggingface.alterations import alter
 from lowvram_init.integrations.huggingface.components import refuse_unread
 from lowvram_init.integrations.huggingface.interception import deferring_from_pretrained, refusing_remote_code
 from lowvram_init.integrations.omni.linears import VllmLinears, sensitive_layers
@@ -27,6 +28,8 @@ from lowvram_init.planning.options import Options
 from lowvram_init.system.device import CPU
 from lowvram_init.system.dtypes import default_dtype
 from lowvram_init.system.patching import patched
+
+_RUN_ALONE = ("vocoder", "latent_upsampler")  # vLLM-Omni keeps these on the card, but each runs once, as a VAE does.
 
 
 def build(
@@ -45,9 +48,11 @@ def build(
             routes = _Router(context, built[0], loader.od_config.parallel_config).run()
         found = ModuleDiscovery.discover(built[0])
         dit_names, dits = found.outermost_dits()
+        alone = {name: module for name, module in built[0].named_children() if name in _RUN_ALONE}
         components = [
             *((name, Role.ENCODER, module) for name, module in zip(found.encoder_names, found.encoders, strict=True)),
             *((name, Role.VAE, module) for name, module in zip(found.vae_names, found.vaes, strict=True)),
+            *((name, Role.VAE, module) for name, module in alone.items()),
             *((name, Role.DIT, module) for name, module in zip(dit_names, dits, strict=True)),
             ("other", Role.OTHER, built[0]),
         ]
@@ -76,9 +81,11 @@ class _Router:
         for source in getattr(pipeline, "weights_sources", ()):
             repository, subfolder = context.checkpoints.locate(source.model_or_path, source.subfolder, source.revision)
             self.folders[source.prefix] = repository.folder / subfolder
-            for name, stored in context.checkpoints.open(
-                repository, subfolder, None, source.allow_patterns_overrides
-            ).items():
+            checkpoint = context.checkpoints.open(repository, subfolder, None, source.allow_patterns_overrides)
+            if (module := dict(pipeline.named_children()).get(source.prefix.removesuffix("."))) is not None:
+                with context.skeleton.building():
+                    alter(module, checkpoint, repository)
+            for name, stored in checkpoint.items():
                 if any(fnmatch.fnmatchcase(name, pattern) for pattern in source.weight_name_patterns or ["*"]):
                     self.sources[source.prefix + name] = stored
 
