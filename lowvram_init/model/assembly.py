@@ -13,9 +13,11 @@ from lowvram_init.checkpoint import configs
 from lowvram_init.errors import CheckpointError, LowVramError, UnsupportedError, first_line
 from lowvram_init.model.audit import Audit
 from lowvram_init.model.checkpoints import CheckpointSet
+from lowvram_init.model.input_scales import refuse_unapplied_scales
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, collect_weights
 from lowvram_init.model.skeleton import Skeleton, needs_real_tensors
+from lowvram_init.model.weight_norm import compute_normed_weights_on_use
 from lowvram_init.system.out_of_memory import is_out_of_memory
 from lowvram_init.system.phases import phase
 
@@ -69,7 +71,9 @@ def assemble(checkpoints: CheckpointSet, build: Builder, unused: Sequence[str] =
             model = _build_deferred(checkpoints, build, unused)
         except _CannotDeferError:
             model = None  # and the first build's memory goes with the error
-        return model or _build_in_memory(checkpoints, build, unused)
+        model = model or _build_in_memory(checkpoints, build, unused)
+    refuse_unapplied_scales(model)
+    return model
 
 
 def _build_deferred(checkpoints: CheckpointSet, build: Builder, unused: Sequence[str]) -> Model:
@@ -78,6 +82,7 @@ def _build_deferred(checkpoints: CheckpointSet, build: Builder, unused: Sequence
     for _ in range(_MOST_DEFERRED_BUILDS):
         context = BuildContext(checkpoints, Skeleton(kept.parameters), Audit(unused), kept.sources)
         built = _construct(context, build, is_deferred=True)
+        compute_normed_weights_on_use(context.skeleton.modules)
         model = _as_model(context, built)
         needed = _still_needed(context, built, model)
         if needed == _InMemory():

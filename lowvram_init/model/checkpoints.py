@@ -1,7 +1,7 @@
 """The checkpoints that a model opens while it is built."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -37,6 +37,8 @@ class CheckpointSet:
         self.repository, self.plan_only = repository, plan_only
         self.changes = changes
         self.replaced = {repository.folder / subfolder: found for subfolder, found in (replaced or {}).items()}
+        # By folder, what its tensors go through as they are opened, before any change is added to them.
+        self.readers: dict[Path, Callable[[Checkpoint], Checkpoint]] = {}
         self.by_folder: dict[Path, Checkpoint] = {}
         self._opened: dict[tuple[object, ...], Checkpoint] = {}
 
@@ -64,9 +66,12 @@ class CheckpointSet:
         key = (folder, variant, tuple(patterns or ()))
         if key not in self._opened:
             location = Location(repository, subfolder, variant, patterns)
-            self._opened[key] = self.replaced.get(folder) or open_checkpoint(location)
+            tensors = self.replaced.get(folder) or open_checkpoint(location)
+            if folder in self.readers:
+                tensors = self.readers[folder](tensors)
             if self.changes and repository is self.repository:
-                self._opened[key] = self.changes.apply(self._subfolder(folder), self._opened[key])
+                tensors = self.changes.apply(self._subfolder(folder), tensors)
+            self._opened[key] = tensors
         self.by_folder.setdefault(folder, {}).update(self._opened[key])
         return dict(self._opened[key])
 

@@ -63,7 +63,8 @@ class Skeleton(TorchFunctionMode):
                 self.modules.add(module)
                 self._defer(parameter)
 
-        with _building, torch.device("cpu"), patched(torch, "load", _refuse_pickle), self:
+        # A graph, such as a weight norm's, would hold parameters whose data must be replaced.
+        with _building, torch.device("cpu"), torch.no_grad(), patched(torch, "load", _refuse_pickle), self:
             hook = nn.modules.module.register_module_parameter_registration_hook(on_register)
             try:
                 yield

@@ -25,6 +25,7 @@ from lowvram_init.quant.formats.int8_convrot import Int8Convrot
 from lowvram_init.quant.formats.nvfp4 import Nvfp4
 from lowvram_init.quant.formats.packed_int import PackedInt
 
+INPUT_SCALE = "pre_quant_scale"  # It stays a tensor of its own, which multiplies its layer's input.
 _METADATA, _LAYER_CONFIG, _OLD_MARKER = "_quantization_metadata", ".comfy_quant", "scaled_fp8"
 _PREFIX = "model.diffusion_model."
 _BYTES = (torch.int8, torch.uint8)
@@ -132,7 +133,7 @@ class Comfy(Source):
                     raise ValueError(f"its config has the unknown key {unknown[0]!r}")
         _read_old_fp8(tensors)
         widen_casts(tensors)
-        refuse_leftovers(tensors)
+        refuse_leftovers({name: tensor for name, tensor in tensors.items() if not name.endswith(f".{INPUT_SCALE}")})
         foreign.refuse_quantized_tensors(tensors)
         return tensors
 
