@@ -21,6 +21,8 @@ from lowvram_init.errors import CheckpointError
 if TYPE_CHECKING:
     import torch
 
+    from lowvram_init.checkpoint.remote import RemoteFile
+
 DOWNLOAD_AGAIN = "Download the file again."
 DISK_BLOCK = 4096  # O_DIRECT wants the address, the offset and the length to be multiples of the disk's block.
 DIRECT_PADDING = 3 * DISK_BLOCK  # Aligning each of the three takes less than a block.
@@ -64,11 +66,11 @@ class WeightFile:
         path: Path,
         size: int,
         download: Callable[[], None] | None = None,
-        read_remote: Callable[[int, int], bytes] | None = None,
+        remote: RemoteFile | None = None,
     ) -> None:
-        """The two functions are for a file that is still on the Hub."""
+        """The last two are for a file that is still on the Hub."""
         self.path, self.size = path, size
-        self._download, self._read_remote = download, read_remote
+        self._download, self.remote = download, remote
         self._identity = None if download else _Identity.of(path.stat())
         self._held: _Descriptor | None = None
         self._direct: _Descriptor | None = None
@@ -96,6 +98,7 @@ class WeightFile:
     def fetch(self) -> None:
         if self._identity is None and self._download:
             self._download()
+            self.remote = None
             self._identity = _Identity.of(self.path.stat())
             for offset, count in self._read_remotely:
                 self.verify(offset, count)
@@ -103,9 +106,9 @@ class WeightFile:
     def read(self, offset: int, count: int) -> bytes:
         """A few bytes, such as a header's, for which the file is not downloaded."""
         count = max(0, min(count, self.size - offset))
-        if count and self.is_remote and self._read_remote:
+        if count and self.is_remote and self.remote:
             self._read_remotely.append((offset, count))
-            return self._read_remote(offset, count)
+            return self.remote.read(offset, count)
         data = bytearray(count)
         self._read_checked(memoryview(data), offset)
         return bytes(data)

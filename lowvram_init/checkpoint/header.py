@@ -63,7 +63,10 @@ def parse_header(file: WeightFile) -> Header:
         )
     if end < size:
         raise _damaged(path, f"{size - end:,} bytes follow its last tensor")
-    return Header({tensor.name: tensor for tensor in tensors}, metadata if isinstance(metadata, dict) else {})
+    by_name = {tensor.name: tensor for tensor in tensors}
+    if file.remote:
+        file.remote.expect(by_name)
+    return Header(by_name, metadata if isinstance(metadata, dict) else {})
 
 
 def _span(tensor: StoredTensor) -> tuple[int, int]:

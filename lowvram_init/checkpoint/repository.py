@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,8 @@ class Repository:
     ) -> None:
         self.name = os.fspath(model)
         self.hub: HubModel | None = None
+        self.amendments: dict[Path, dict[str, Any]] = {}
+        self.notes: tuple[str, ...] = ()  # For the summary: why this is a single file's base, and which files go in.
         path = Path(os.path.abspath(os.path.expanduser(self.name)))
         if not self.name.strip():
             raise CheckpointError("The model's name is empty. Give a folder or a Hub id.")
@@ -75,10 +77,22 @@ class Repository:
             raise CheckpointError(f"{path} does not hold a JSON object. {DOWNLOAD_AGAIN}")
         return value
 
+    def pipeline_index(self) -> dict[str, Any] | None:
+        """None where the folder is no pipeline's."""
+        names = self.names()
+        for name in ("model_index.json", "modular_model_index.json"):
+            if name in names:
+                return self.read_json(self.folder / name)
+        return None
+
+    def pipeline_class(self) -> str | None:
+        index = self.pipeline_index()
+        return None if index is None else str(index.get("_class_name"))
+
     def open_file(self, path: Path) -> WeightFile:
         if self.hub and not path.exists() and (name := self._hub_name(path)) in self.hub.sizes:
-            download, read = functools.partial(self.hub.download, name), functools.partial(self.hub.read, name)
-            return WeightFile(path, self.hub.sizes[name], download, read)
+            download = functools.partial(self.hub.download, name)
+            return WeightFile(path, self.hub.sizes[name], download, self.hub.open(name))
         try:
             if path.exists() and not path.is_file():
                 raise CheckpointError(f"{path} is not a regular file. Put the weights in its place.")
@@ -112,11 +126,12 @@ class Repository:
         """The folder to give to other libraries.
 
         They fail on JSON that starts with a byte-order mark, and would act on a quantization that we read ourselves.
-        Where there is such a file, this is a temporary folder of links and clean copies.
+        Where there is such a file, or a config is amended, this is a temporary folder of links and clean copies.
         """
         files = list(self.files())
         marked = {path for path in files if path.suffix == ".json" and _starts_with_mark(path)}
         marked |= {path for path in files if path.name == "config.json" and self._has_known_quantization(path)}
+        marked |= self.amendments.keys()
         if not marked:
             return self.folder
         shadow = Path(tempfile.mkdtemp(prefix="lowvram-"))
@@ -135,7 +150,18 @@ class Repository:
         config = self.read_json(path)
         if is_known_quantization(config.get("quantization_config")):
             del config["quantization_config"]
-        return config
+        return config | self.amendments.get(path, {})
+
+    def amend(self, path: Path, values: Mapping[str, Any]) -> None:
+        """Change a config to suit a file that replaces a component. The config on the disk stays as it is."""
+        readable = self.readable_folder
+        self.amendments.setdefault(path, {}).update(values)
+        if readable == self.folder:
+            del self.readable_folder
+            return
+        copy = readable / path.relative_to(self.folder)  # Other libraries may hold this folder's name already.
+        copy.unlink()
+        copy.write_text(json.dumps(self.read_config(path)))
 
     def _has_known_quantization(self, path: Path) -> bool:
         with contextlib.suppress(CheckpointError):  # whoever needs the file reports it

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lowvram_init.checkpoint.remote import sampling_settings
 from lowvram_init.cli.commands.target import Target
 from lowvram_init.cli.status import status
 from lowvram_init.integrations.huggingface import pipelines, single
@@ -69,5 +70,5 @@ def _prepared_by_diffusers(target: Target, plan_only: bool) -> tuple[Any, Loader
 
 
 def inventory(target: Target) -> Inventory:
-    with prepared(target, plan_only=True) as (_, loader, planned):
+    with sampling_settings(), prepared(target, plan_only=True) as (_, loader, planned):
         return planned.inventory or take_inventory(planned.skeleton, loader.options, loader.runtime)

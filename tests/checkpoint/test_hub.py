@@ -1,6 +1,5 @@
 """Hub ids, against a Hub that lives in the HTTP client's transport."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -14,67 +13,21 @@ import torch
 from checkpoints import logits, stock_lm
 from engines import engine
 from huggingface_hub.utils import _http
+from mock_hub import Hub
 from safetensors.torch import load_file
+from templates import writing
 
 from lowvram_init import BudgetError, CheckpointError, load
-
-COMMITS = {"main": "c" * 40, "v2": "d" * 40}
-
-
-class CutOff(httpx.SyncByteStream):
-    def __iter__(self):
-        raise httpx.RemoteProtocolError("peer closed connection without sending complete message body")
-
-
-class Hub:
-    def __init__(self, folder):
-        self.folder, self.fault, self.weight_bytes = folder, None, 0
-        self.downloads = set()  # whole files, as (revision, name)
-
-    def __call__(self, request):
-        path = request.url.path
-        if self.fault == "down":
-            raise httpx.ConnectError("connection refused")
-        if "org/model" not in path:
-            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
-        if "nope" in path:
-            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
-        revision = "v2" if re.search(f"/(v2|{COMMITS['v2']})(/|$)", path) else "main"
-        files = {str(p.relative_to(self.folder)): p for p in self.folder.rglob("*") if p.is_file()}
-        if "/tree/" in path:
-            entries = [
-                {"type": "file", "path": name, "size": p.stat().st_size, "oid": "0"} for name, p in files.items()
-            ]
-            return httpx.Response(200, json=entries)
-        if path.startswith("/api/"):
-            return httpx.Response(200, json={"id": "org/model", "sha": COMMITS[revision], "siblings": []})
-        if self.fault == "gated":
-            return httpx.Response(403, headers={"X-Error-Code": "GatedRepo"})
-        if (name := path.split("/", 5)[5]) not in files:
-            return httpx.Response(404, headers={"X-Error-Code": "EntryNotFound"})
-        return self.send(request, revision, name)
-
-    def send(self, request, revision, name):
-        path, commit = self.folder / name, COMMITS[revision]
-        data, status = path.read_bytes(), 200
-        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest(), "Content-Length": str(len(data))}
-        if request.method == "HEAD":
-            return httpx.Response(200, headers=headers)
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", "")):
-            data, status = data[int(span[1]) : int(span[2]) + 1], 206
-        elif self.fault == "cut" and path.suffix == ".safetensors":
-            return httpx.Response(200, headers=headers, stream=CutOff())
-        else:
-            self.downloads.add((revision, name))
-        self.weight_bytes += len(data) * (path.suffix == ".safetensors")
-        return httpx.Response(status, headers=headers | {"Content-Length": str(len(data))}, content=data)
+from lowvram_init.checkpoint.locating import locate
+from lowvram_init.checkpoint.remote import sampling_settings
+from lowvram_init.checkpoint.sources import open_checkpoint
 
 
 @pytest.fixture
 def hub(lm, tmp_path, monkeypatch):
-    hub = Hub(lm)
+    hub = Hub({"org/model": lm})
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client's waits between retries
+    monkeypatch.setattr(time, "sleep", hub.waits.append)  # the client's waits between retries
     hooks = {"request": [_http.hf_request_event_hook]}
     huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(hub), event_hooks=hooks))
     yield hub
@@ -127,6 +80,9 @@ def test_the_server_refuses_from_headers_and_then_fetches_what_it_needs_of_one_r
         ("org/model", "nope", None, "has no revision 'nope'"),
         ("org/model", None, "gated", "is gated.*hf auth login"),
         ("org/model", None, "down", "Could not fetch its configs.*Check the connection"),
+        ("org/model", None, (503, "/api/"), r"its configs for 'org/model': the Hub kept answering 503"),
+        ("org/model", None, (503, "/tree/"), r"the Hub kept answering 503 \(Service Unavailable\). Wait"),
+        ("org/model", None, (429, ".safetensors"), r"model\.safetensors.*kept answering 429.*hf auth login"),
         ("org/model", None, "cut", r"Could not fetch model\.safetensors.*run again"),
     ],
 )
@@ -157,3 +113,71 @@ def test_a_hub_file_replaces_weights_that_are_never_downloaded(source, hub, cli)
     assert {name for _, name in hub.downloads if not name.endswith(".json")} == {"quants/lm-Q8_0.gguf"}
     with pytest.raises(CheckpointError, match=r"no GGUF files in Q5_K.*quants/lm-Q4_0\.gguf"):
         load("org/model", weights="org/model:Q5_K")
+
+
+@pytest.mark.slow
+def test_a_full_size_plan_makes_few_requests_for_each_file_and_outlasts_a_busy_hub(hub, full, cli):
+    hub.folder, hub.first_answers = full, (429, 503)
+    flags = ("-q", "int8", "--card", "16GB", "--ram", "20GiB", "--json")
+    status, out, _ = cli("plan", "org/model", *flags)
+    assert (status, json.loads(out)["components"].keys() >= {"transformer", "text_encoder", "vae"}) == (0, True)
+    assert hub.requests.keys() >= {str(path.relative_to(full)) for path in full.rglob("*.safetensors")}
+    assert max(hub.requests.values()) <= 4  # with the two that were refused
+    assert hub.waits
+    assert hub.weight_bytes <= len(list(full.rglob("*.safetensors"))) << 20
+
+
+def write_layers(path, kind):
+    """96 layers of two shapes, whose weights are holes. Gives those shapes, by name."""
+    shapes = {f"blocks.{n}.mlp.{m}.weight": (4096, 1024)[:: 1 - m] for n in range(48) for m in (0, 2)}
+    state = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    if kind == "gguf":
+        import hollow_files
+
+        hollow_files.write_gguf(path, state, lambda name: "F32", vocabulary=151936)
+    elif kind == "nf4":
+        tensors = {}
+        for number, (name, shape) in enumerate(shapes.items()):
+            settings = {"blocksize": 64, "shape": shape, "nested_blocksize": 256, "nested_offset": 1 / (number + 1)}
+            tensors[name] = torch.empty(2048 * 1024, 1, dtype=torch.uint8, device="meta")
+            tensors[f"{name}.absmax"] = torch.empty(65536, dtype=torch.uint8, device="meta")
+            tensors[f"{name}.quant_state.bitsandbytes__nf4"] = writing.as_bytes(settings)
+            for ending, count in {"quant_map": 16, "nested_quant_map": 256, "nested_absmax": 256}.items():
+                tensors[f"{name}.{ending}"] = torch.linspace(-1, 1, count)
+        writing.save(path, tensors)
+    else:
+        writing.save(path, writing.quantized(state, "blocks", kind))
+    return shapes
+
+
+@pytest.mark.parametrize(("kind", "most"), [("convrot", 2), ("nvfp4", 2), ("gguf", 2), ("nf4", 5)])
+def test_a_plan_does_not_ask_for_each_quantized_layers_settings(kind, most, hub):
+    name = "dit.gguf" if kind == "gguf" else "dit.safetensors"
+    shapes = write_layers(hub.folder / name, kind)
+    with sampling_settings():
+        for _ in range(2):
+            tensors = open_checkpoint(locate(f"org/model/{name}"))
+    assert {name: tensor.shape for name, tensor in tensors.items()} == shapes
+    local = open_checkpoint(locate(str(hub.folder / name)))
+    assert [tensor.format for tensor in tensors.values()] == [tensor.format for tensor in local.values()]
+    assert hub.requests[name] <= most
+
+
+def test_a_load_reads_each_layers_own_settings_once_even_after_a_plan(hub):
+    state = {f"blocks.{n}.proj.weight": torch.empty(1024, 1024, device="meta") for n in range(8)}
+    tensors = writing.quantized(state, "blocks", "nvfp4")
+    tensors["blocks.5.proj.comfy_quant"] = writing.as_bytes(writing.MARKERS["nvfp4"] | {"format": "nvfp9"})
+    writing.save(hub.folder / "dit.safetensors", tensors)
+    with sampling_settings():
+        open_checkpoint(locate("org/model/dit.safetensors"))
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=r"'blocks\.5\.proj' cannot be read: its format is 'nvfp9'"):
+            open_checkpoint(locate("org/model/dit.safetensors"))
+    assert hub.requests["dit.safetensors"] <= 1 + len(state)
+
+
+def test_weights_that_are_not_cached_are_blamed_on_the_connection(hub, cli):
+    assert cli("plan", "org/model")[0] == 0
+    hub.fault = "down"
+    with pytest.raises(CheckpointError, match=r"Could not fetch model\.safetensors.*Check the connection"):
+        load("org/model")

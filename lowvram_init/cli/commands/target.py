@@ -81,10 +81,8 @@ class Target:
 
     def _unserved_class(self) -> str | None:
         """The pipeline's class, if diffusers has it and vLLM-Omni does not."""
-        if "model_index.json" not in self.repository.names():
-            return None
-        name = str(self.repository.read_json(self.repository.folder / "model_index.json").get("_class_name"))
-        return name if patch_points.lacks_pipeline(name) and patch_points.is_in_diffusers(name) else None
+        name = self.repository.pipeline_class()
+        return name if name and patch_points.lacks_pipeline(name) and patch_points.is_in_diffusers(name) else None
 
     def _choose_backend(self) -> bool:
         args, installed = self.args, importlib.util.find_spec("vllm_omni") is not None

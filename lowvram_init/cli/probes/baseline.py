@@ -18,10 +18,9 @@ from lowvram_init.system.phases import phase
 def classes(target: Target) -> dict[str, Any]:
     """By subfolder."""
     if target.is_pipeline:
-        return pipelines.component_classes(target.repository)[1]
-    return {
-        target.subfolder: single.model_class(CheckpointSet(target.repository), target.subfolder, target.args.variant)
-    }
+        return pipelines.component_classes(target.repository, target.options.trust_remote_code)[1]
+    checkpoints, trusted = CheckpointSet(target.repository), target.options.trust_remote_code
+    return {target.subfolder: single.model_class(checkpoints, target.subfolder, target.args.variant, trusted)}
 
 
 def load(target: Target) -> dict[str, nn.Module]:
