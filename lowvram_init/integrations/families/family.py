@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from lowvram_init.checkpoint.sources import Checkpoint
+    from lowvram_init.model.assembly import BuildContext
 
 # It is called as diffusers' converters are, with `checkpoint` and `config`, on meta tensors.
 Converter = Callable[..., Mapping[str, "Tensor"]]
 Reader = Callable[["Checkpoint", Mapping[str, Any]], "Checkpoint"]
+ConfigChanges = Callable[["Checkpoint", Mapping[str, Any]], Mapping[str, Any]]
 Alteration = Callable[["nn.Module", "Checkpoint"], None]
 
 USUAL_PROMPT = 256  # A prompt has about this many tokens with its template, where the pipeline does not pad it.
@@ -48,15 +50,26 @@ class Family:
     # Its single files.
     signs: tuple[str, ...]  # Each of these patterns matches a tensor of its denoiser, under any trainer's names.
     bases: tuple[Base, ...]  # Of those that suit a file, the first that its name tells, or else the first.
-    file_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Globs in lower case, by component.
+    # By component, globs for a file's name in lower case, either whole or without its precision and punctuation.
+    file_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     # From the names in those files to the model's. Each mapping is by the name of a model's class.
     converters: Mapping[str, Converter] = field(default_factory=dict)  # They take the place of diffusers' own.
-    laid_out_as: Mapping[str, str] = field(default_factory=dict)  # The class whose converter in diffusers suits.
+    laid_out_as: Mapping[str, str] = field(default_factory=dict)  # Another class whose converter suits.
     # A reader gets a whole file and the component's config, for what a converter cannot see or do.
     readers: Mapping[str, Reader] = field(default_factory=dict)
     # An alteration changes a model that has just been built, to suit a variant that its class does not know.
     alterations: Mapping[str, Alteration] = field(default_factory=dict)
+    # It builds vLLM-Omni's pipeline, given the stage's config and upstream's own way to build it.
+    omni_builder: Callable[[BuildContext, Any, Callable[[], Any]], Any] | None = None
+    # It gives a LoRA file's tensors, by name, with their rows in the order that the converters expect.
+    lora_reader: Callable[[Checkpoint], Checkpoint] | None = None
+    # Each gives the values that a file's shapes call for, where the component's config has others.
+    config_changes: Mapping[str, ConfigChanges] = field(default_factory=dict)
+    # The last hidden state that its pipelines read of an encoder. A file may stop at that layer.
+    hidden_states: Mapping[str, int] = field(default_factory=dict)
+    # Renames from transformers' names to those of the base's files, where vLLM-Omni's own model knows only those.
+    published_names: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
     # Some converters ask for each tensor by name, once they have counted the blocks and seen the optional parts. For
     # that, each of the denoiser's names that matches one of these gives them one original name.
     seeds: Sequence[tuple[str, str]] = ()

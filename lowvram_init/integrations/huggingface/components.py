@@ -1,8 +1,8 @@
 """The `components` option: one model's weights from another file or folder, under the names that its class has."""
 
-import importlib
+import fnmatch
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,28 +11,33 @@ from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint, open_checkpoint
 from lowvram_init.checkpoint.stored import Rows, StoredTensor
-from lowvram_init.errors import CheckpointError, OptionError, UnsupportedError, first_line
+from lowvram_init.errors import CheckpointError, LowVramError, OptionError, UnsupportedError, first_line
 from lowvram_init.integrations import families
-from lowvram_init.integrations.families.family import Reader
+from lowvram_init.integrations.conventions import RECOMPUTED
+from lowvram_init.integrations.families.renames import renamed
 from lowvram_init.integrations.huggingface import converters, encoder_names
-from lowvram_init.integrations.huggingface.alterations import families_of
+from lowvram_init.integrations.huggingface.alterations import alter, families_of, may_alter
 from lowvram_init.integrations.huggingface.loras import LoraSet
-from lowvram_init.integrations.huggingface.markers import without_markers
+from lowvram_init.integrations.huggingface.markers import apply_markers, without_markers
+from lowvram_init.integrations.huggingface.skeletons import Expected, Shapes, expected_of, skeleton
 from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.planning.options import Lora
 
-Shapes = Mapping[str, tuple[int, ...]]
 # What an all-in-one file puts in front of each of its models.
 _PREFIX = re.compile(
     r"(model\.)?diffusion_model\.|vae\.|first_stage_model\.|text_encoders\.[^.]+\.|cond_stage_model\."
     r"|conditioner\.embedders\.\d+\."
 )
-# A tokenizer, CLIP's training heads, a layer that Z-Image never calls, and the logits of a class that has none.
+# Where two of its encoders fit a component equally well, the prefix decides.
+_USUAL_PREFIXES = {"text_encoder": ("embedders.0.", "clip_l."), "text_encoder_2": ("embedders.1.", "clip_g.")}
+# A tokenizer's files, CLIP's training heads, a layer that Z-Image never calls, and the logits of a class with none.
 _SPARE = re.compile(
-    r"(.*\.)?(spiece_model|logit_scale|text_projection\.weight|norm_final\.weight|(lm_head|output)\.weight)"
+    r"(.*\.)?(spiece_model|tekken_model|tokenizer_json|hf_asset__.*|logit_scale|text_projection\.weight"
+    r"|norm_final\.weight|(lm_head|output)\.weight)"
 )
 _HEAD = "lm_head.weight"
 _PADDED_TO = {"nvfp4": 16, "mxfp8": 32}
+_LEAST_SHARE = 0.5  # A file with less of a model is taken for another model's.
 
 
 class _Target(NamedTuple):
@@ -41,8 +46,28 @@ class _Target(NamedTuple):
     name: str
     class_name: str
     config: Mapping[str, Any]
-    shapes: Shapes | None  # None where the class is not installed
-    reader: Reader | None
+    expected: Expected | None  # None where the class is not installed
+    families: Sequence[families.Family]
+
+    @property
+    def shapes(self) -> Shapes | None:
+        return self.expected.shapes if self.expected else None
+
+
+class _Reading(NamedTuple):
+    """A file's tensors under a model's names."""
+
+    tensors: Checkpoint
+    target: _Target  # Its config has the changes.
+    changes: Mapping[str, Any]
+    share: float
+
+
+class Fit(NamedTuple):
+    """How well a file fills a component."""
+
+    share: float  # It counts the model's tensors that are there in the right shapes.
+    is_whole: bool | None  # None where the class is not installed, so that no shapes are known.
 
 
 def open_checkpoints(
@@ -62,8 +87,12 @@ def open_checkpoints(
             if twice := sorted(found.keys() & tensors.keys()):
                 raise OptionError(f"{source} and another source of {target.name} both hold {twice[0]!r}. Name one.")
             tensors |= found
-        tensors = without_markers(tensors, repository, subfolder, target.class_name)
-        replaced[subfolder] = _adapted(tensors, target, " and ".join(sources))
+        reading = _best_reading(tensors, target)
+        _refuse_misfit(reading, list(tensors), " and ".join(sources))
+        apply_markers(tensors, repository, subfolder, target.class_name, alone=only is not None)
+        if reading.changes:
+            repository.amend(repository.folder / subfolder / "config.json", reading.changes)
+        replaced[subfolder] = _under_published_names(_with_head(reading, " and ".join(sources)), target)
     changes = LoraSet(repository, loras, only, plan_only) if loras else None
     return CheckpointSet(repository, plan_only, replaced, changes)
 
@@ -80,70 +109,103 @@ def refuse_unread(checkpoints: CheckpointSet) -> None:
             )
 
 
+def fitter(repository: Repository, subfolder: str) -> Callable[[Checkpoint], Fit]:
+    """A function that tells from a file's header how well it fills this component. It changes no config."""
+    target = _target(repository, subfolder)
+
+    def fit(tensors: Checkpoint) -> Fit:
+        share = 0.0
+        try:
+            reading = _best_reading(tensors, target)
+            share = reading.share
+            if target.expected is None:
+                return Fit(share, None)
+            return Fit(share, share >= _LEAST_SHARE and _is_whole(reading, repository))
+        except LowVramError:
+            return Fit(share, False)
+
+    return fit
+
+
+def _is_whole(reading: _Reading, repository: Repository) -> bool:
+    tensors, target = _with_head(reading, ""), reading.target
+    if target.expected and _agree(tensors, target.expected):
+        return True
+    model = skeleton(target.class_name, target.config) if may_alter(target.class_name, tensors, repository) else None
+    if model is None:
+        return False
+    with torch.device("meta"):
+        alter(model, tensors, repository)
+    return _agree(tensors, Expected.by(model))
+
+
+def _agree(tensors: Checkpoint, expected: Expected) -> bool:
+    there = {*tensors, *(source for name, source in expected.tied.items() if name in tensors)}
+    there |= {name for name, source in expected.tied.items() if source in there}
+    odd = (expected.shapes.keys() - there) | (tensors.keys() - expected.shapes.keys())
+    odd -= {name for pattern in RECOMPUTED for name in fnmatch.filter(odd, pattern)}
+    if not all(any(re.search(pattern, name) for pattern in expected.optional) for name in odd):
+        return False
+    return all(expected.shapes.get(name, stored.shape) == stored.shape for name, stored in tensors.items())
+
+
 def _target(repository: Repository, subfolder: str) -> _Target:
     path = repository.folder / subfolder / "config.json"
     if not path.exists():
         there = ", ".join(sorted(found.parent.name for found in repository.folder.glob("*/config.json"))) or "none"
         raise OptionError(f"{repository.name} has no component {subfolder!r} with a config.json. It has: {there}.")
-    config = repository.read_json(path)
+    config = repository.read_json(path) | {"_name_or_path": str(path.parent)}
     class_name = str(config.get("_class_name") or next(iter(config.get("architectures") or ()), ""))
     try:
-        shapes = _shapes(class_name, config)
+        expected = expected_of(class_name, config)
     except Exception as error:  # the model's own constructor, on a config from the user's files
         raise CheckpointError(f"{path} does not describe a {class_name} ({first_line(error)}). Mend it.") from error
-    reader = next((own.readers[class_name] for own in families_of(repository) if class_name in own.readers), None)
-    return _Target(subfolder or "the model", class_name, config, shapes, reader)
+    return _Target(subfolder or "the model", class_name, config, expected, families_of(repository))
 
 
-def _shapes(class_name: str, config: Mapping[str, Any]) -> Shapes | None:
-    import diffusers
-    import transformers
-    from accelerate import init_empty_weights
+def _best_reading(tensors: Checkpoint, target: _Target) -> _Reading:
+    tensors, class_name = without_markers(tensors), target.class_name
+    if reader := next((own.readers[class_name] for own in target.families if class_name in own.readers), None):
+        tensors = reader(tensors, target.config)
+    changes: dict[str, Any] = {}
+    for family in target.families:
+        if class_name in family.config_changes:
+            changes |= family.config_changes[class_name](tensors, target.config)
+    if changes:
+        config = {**target.config, **changes}
+        target = target._replace(config=config, expected=expected_of(class_name, config))
+    models = _models_in(tensors)
+    usual = _USUAL_PREFIXES.get(target.name, ())
+    parts = [models[prefix] for prefix in sorted(models, key=lambda prefix: not prefix.endswith(usual))]
+    readings = [_fitted(found, target.shapes) for part in parts for found in _readings(part, target)]
+    best = max(readings, key=lambda found: _matches(found, target))
+    wanted = {name: t for name, t in best.items() if name in (target.shapes or ()) or not _SPARE.fullmatch(name)}
+    return _Reading(wanted, target, changes, _matches(best, target))
 
-    from_diffusers = "_class_name" in config
-    library = diffusers if from_diffusers else transformers
-    cls = getattr(library, class_name, None)
-    if cls is None and class_name.startswith("LTX2"):
-        cls = getattr(importlib.import_module("diffusers.pipelines.ltx2"), class_name, None)
-    if cls is None:
-        return None
-    settings = {key: value for key, value in config.items() if key != "quantization_config"}
-    with torch.random.fork_rng(devices=[]), init_empty_weights():
-        model = cls.from_config(settings) if from_diffusers else cls(cls.config_class.from_dict(settings))
-    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
 
-
-def _adapted(tensors: Checkpoint, target: _Target, named: str) -> Checkpoint:
-    if target.reader:
-        tensors = target.reader(tensors, target.config)
-    readings = [_fitted(found, target.shapes) for part in _models_in(tensors) for found in _readings(part, target)]
-    best = max(readings, key=lambda found: _matches(found, target), default={})
+def _refuse_misfit(reading: _Reading, names: Sequence[str], named: str) -> None:
+    target = reading.target
     vision = [name for name in target.shapes or () if "visual." in name]
-    if best and _matches(best, target) and vision and not any(name in best for name in vision):
+    if reading.share and vision and not any(name in reading.tensors for name in vision):
         raise CheckpointError(
             f"{named} lacks the vision tower of {target.name}. Give it a list of two sources, with the file that has "
             "mmproj in its name as the second."
         )
-    if _matches(best, target) < 0.5:
+    if reading.share < _LEAST_SHARE:
         raise CheckpointError(
             f"{named} is not a {target.class_name} of this base model's size, which {target.name} must be: it holds "
-            f"{', '.join(map(repr, list(tensors)[:3])) or 'nothing'}. Check the component's name, and the base model."
+            f"{', '.join(map(repr, names[:3])) or 'nothing'}. Check the component's name, and the base model."
         )
-    return _with_head({name: t for name, t in best.items() if _is_wanted(name, target)}, target, named)
 
 
-def _is_wanted(name: str, target: _Target) -> bool:
-    return name in (target.shapes or ()) or not _SPARE.fullmatch(name)
-
-
-def _models_in(tensors: Checkpoint) -> Iterator[Checkpoint]:
-    """Each with the tensors that are under no prefix, so that none is dropped unseen."""
+def _models_in(tensors: Checkpoint) -> dict[str, Checkpoint]:
+    """By prefix, each with the tensors that are under no prefix, so that none is dropped unseen."""
     models: dict[str, Checkpoint] = {}
     for name, stored in tensors.items():
         prefix = found[0] if (found := _PREFIX.match(name)) else ""
         models.setdefault(prefix, {})[name.removeprefix(prefix)] = stored.renamed(name.removeprefix(prefix))
     bare = models.pop("", {})
-    yield from (bare | model for model in models.values()) if models else [bare]
+    return {prefix: bare | model for prefix, model in models.items()} or {"": bare}
 
 
 def _readings(tensors: Checkpoint, target: _Target) -> Iterator[Checkpoint]:
@@ -164,7 +226,9 @@ def _matches(tensors: Checkpoint, target: _Target) -> float:
     # The installed diffusers may lack the class.
     if family := families.of_denoiser(target.class_name):
         return float(families.recognise(tensors) is family)
-    return float("Autoencoder" not in target.class_name or "decoder.conv_out.weight" in tensors)
+    if "Autoencoder" in target.class_name:
+        return float("decoder.conv_out.weight" in tensors)
+    return float(bool(tensors) and families.recognise(tensors) is None)
 
 
 def _fitted(tensors: Checkpoint, shapes: Shapes | None) -> Checkpoint:
@@ -185,8 +249,14 @@ def _in_shape(stored: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:
     return StoredTensor.computed(shape, torch.float32, lambda values: values[: shape[0], : shape[1]], stored)
 
 
-def _with_head(tensors: Checkpoint, target: _Target, named: str) -> Checkpoint:
+def _under_published_names(tensors: Checkpoint, target: _Target) -> Checkpoint:
+    rules = [rule for family in target.families for rule in family.published_names.get(target.class_name, ())]
+    return {renamed(name, rules): stored.renamed(renamed(name, rules)) for name, stored in tensors.items()}
+
+
+def _with_head(reading: _Reading, named: str) -> Checkpoint:
     """Files for image models often leave out the logits' layer."""
+    tensors, target = dict(reading.tensors), reading.target
     is_tied = target.config.get("tie_word_embeddings", False)
     if _HEAD in tensors or _HEAD not in (target.shapes or ()) or is_tied or not target.shapes:
         return tensors

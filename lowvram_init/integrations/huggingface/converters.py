@@ -22,11 +22,14 @@ _NO_FILE = WeightFile(Path(), 0, download=lambda: None)
 def find_converter(class_name: str) -> Converter | None:
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES as known
 
-    for family in FAMILIES:
-        if class_name in family.converters:
-            return family.converters[class_name]
-    others = [family.laid_out_as[class_name] for family in FAMILIES if class_name in family.laid_out_as]
-    return next((known[name]["checkpoint_mapping_fn"] for name in (class_name, *others) if name in known), None)
+    names = [class_name, *(family.laid_out_as[class_name] for family in FAMILIES if class_name in family.laid_out_as)]
+    for name in names:
+        for family in FAMILIES:
+            if name in family.converters:
+                return family.converters[name]
+        if name in known:
+            return known[name]["checkpoint_mapping_fn"]
+    return None
 
 
 class _RowTracer(TorchDispatchMode):

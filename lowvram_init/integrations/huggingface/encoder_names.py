@@ -7,6 +7,7 @@ import torch
 
 from lowvram_init.checkpoint.sources import Checkpoint
 from lowvram_init.checkpoint.stored import Rows, StoredTensor
+from lowvram_init.model.input_scales import with_input_scale
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model|transformer)\.)+")
 # llama.cpp's names, as patterns, and what they stand for. The first whose result the model has counts.
@@ -63,6 +64,7 @@ def without_wrappers(name: str) -> str:
 def rename(checkpoint: Checkpoint, expected: Collection[str], model_type: str) -> Checkpoint:
     """Tensors that the model does not have keep their own names."""
     known = {without_wrappers(name): name for name in expected}
+    known |= {with_input_scale(own): with_input_scale(name) for own, name in known.items() if name.endswith(".weight")}
     renamed: Checkpoint = {}
     rules: Sequence[tuple[str, str]] = _GGUF_NAMES.get(model_type, ())
     if model_type == "clip_text_model" and "model.positional_embedding" in checkpoint:

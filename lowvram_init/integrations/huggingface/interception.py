@@ -47,8 +47,11 @@ def refusing_remote_code() -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferring_from_pretrained(context: BuildContext) -> Iterator[None]:
-    """Inside, `from_pretrained` of any diffusers or transformers model gives a skeleton."""
-    from diffusers import ModelMixin
+    """Inside, `from_pretrained` of any diffusers or transformers model gives a skeleton.
+
+    That of a scheduler follows the markers in the model's files.
+    """
+    from diffusers import ModelMixin, SchedulerMixin
     from transformers import PreTrainedModel
 
     thread = threading.get_ident()
@@ -73,7 +76,15 @@ def deferring_from_pretrained(context: BuildContext) -> Iterator[None]:
 
         return classmethod(from_pretrained)
 
+    stock_scheduler = vars(SchedulerMixin)["from_pretrained"].__func__
+
+    def scheduler_from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        repository = context.checkpoints.repository
+        path = repository.folder / (kwargs.get("subfolder") or "") / cls.config_name
+        return stock_scheduler(cls, *args, **repository.amendments.get(path, {}) | kwargs)
+
     with contextlib.ExitStack() as patches:
+        patches.enter_context(patched(SchedulerMixin, "from_pretrained", classmethod(scheduler_from_pretrained)))
         for base in (ModelMixin, PreTrainedModel):
             patches.enter_context(patched(base, "from_pretrained", replacement(base)))
         yield

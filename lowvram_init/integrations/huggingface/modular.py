@@ -1,14 +1,14 @@
 """diffusers' modular pipelines, whose blocks declare the components and the inputs that a signature would show."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from lowvram_init.integrations.huggingface.classes import find_class, own_class
 from lowvram_init.integrations.huggingface.pipeline_index import MODULAR, Part, PipelineIndex, is_modular
 
 
-def empty_pipeline(index: PipelineIndex) -> Any:
-    """With its blocks and settings, and none of the components that have files.
+def empty_pipeline(index: PipelineIndex, left_out: Collection[str]) -> Any:
+    """With its settings, and none of the components that have files. A step goes with the component of its name.
 
     Its own `from_pretrained` would import any module that the index names, and only logs a component that fails.
     """
@@ -21,7 +21,10 @@ def empty_pipeline(index: PipelineIndex) -> Any:
         hint = pointer.get("type_hint") or entry[:2]
         pointer["type_hint"] = hint if hint[0] in ("diffusers", "transformers") else [None, None]
         values[name] = [None, None, pointer]
-    return index.pipeline_class(blocks=_blocks(index), modular_config_dict=values)
+    blocks = _blocks(index)
+    for name in left_out:
+        blocks.sub_blocks.pop(name, None)
+    return index.pipeline_class(blocks=blocks, modular_config_dict=values)
 
 
 def _blocks(index: PipelineIndex) -> Any:

@@ -53,10 +53,12 @@ def build(
 ) -> tuple[Any, Model]:
     """`given` has the components that are objects already, or None."""
     patch_points.check_huggingface()
-    given = given or {}
     index = PipelineIndex(repository, options.trust_remote_code, pipeline_class)
+    optional = _optional_components(index)
+    given = {name: value for name, value in (given or {}).items() if value is not None or name not in optional}
     named = {*options.components, *given}
-    empty = modular.empty_pipeline(index) if is_modular(index.pipeline_class) else None
+    skipped = [name for name in optional if name not in named]
+    empty = modular.empty_pipeline(index, skipped) if is_modular(index.pipeline_class) else None
     if empty is None:
         pipeline_class = _with_controlnet(index.pipeline_class) if "controlnet" in named else index.pipeline_class
         taken = inspect.signature(pipeline_class.__init__).parameters.keys() - {"self"}
@@ -64,8 +66,7 @@ def build(
         pipeline_class = index.pipeline_class
         taken = {*empty.component_names, *(name for name in empty.config if not name.startswith("_"))}
     _refuse_unknown(named, taken, pipeline_class)
-    left_out = {*given, *(name for name in _optional_components(index) if name not in named)}
-    parts = {name: index.part(name) for name in index.names() if name in taken and name not in left_out}
+    parts = {name: index.part(name) for name in index.names() if name in taken and name not in (*given, *skipped)}
     models = {name: part for name, part in parts.items() if part.is_model}
     checkpoints = _open_checkpoints(repository, models, options, plan_only)
     models |= {name: _added(name, options) for name in options.components if name not in models}
@@ -101,7 +102,8 @@ def build(
                 "Download its files again."
             ) from error
     added = tuple(name for name, part in models.items() if part.repository is not repository)
-    return pipeline, dataclasses.replace(model, added=added)
+    notes = [f"{name} is left out. To use it, name its source in components." for name in skipped]
+    return pipeline, dataclasses.replace(model, added=added).with_notes(*notes)
 
 
 def _optional_components(index: PipelineIndex) -> tuple[str, ...]:
