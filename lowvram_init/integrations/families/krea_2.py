@@ -12,6 +12,7 @@ from lowvram_init.integrations.families.renames import renamed
 if TYPE_CHECKING:
     from torch import Tensor
 
+QWEN3_VL_4B_FILES = ("qwen3vl4b", "qwen3vl4binstruct")
 _NAMES = (
     (r"^first\.", "img_in."), (r"^tmlp\.0", "time_embed.linear_1"), (r"^tmlp\.2", "time_embed.linear_2"),
     (r"^tproj\.1", "time_mod_proj"), (r"^txtmlp\.0", "txt_in.norm"), (r"^txtmlp\.1", "txt_in.linear_1"),
@@ -37,8 +38,12 @@ register(
         pipelines=r"Krea2\w+",
         denoisers=("Krea2Transformer2DModel",),
         signs=(r"(txtfusion|text_fusion)\.",),
-        bases=(Base("krea/Krea-2-Turbo", steps=8, guidance=1),),
-        file_names={"text_encoder": ("*qwen*3*vl*4b*",), "vae": qwen_image.VAE_FILES},
+        bases=(
+            Base("krea/Krea-2-Turbo", steps=8, guidance=1, file_name="turbo"),
+            Base("krea/Krea-2-Raw", steps=28, guidance=5.5, file_name="raw|base"),
+        ),
+        file_names={"text_encoder": QWEN3_VL_4B_FILES, "vae": qwen_image.VAE_FILES},
         converters={"Krea2Transformer2DModel": _rename},
+        unguided_scale=0,
     )
 )
