@@ -112,8 +112,17 @@ def plan_request(
     spare = max(0, min(most[phase] - needs[phase] for phase in Phase))
     caps = (limits.keeping_reserve, limits.usual, limits.utmost)
     limit = next(cap for cap in caps if limits.utmost - cap <= spare)
+    if limit > limits.usual and learned is None and margin == 1 and _has_savers_left(demand, savers, needs, card):
+        limit = limits.usual  # If that is really too little, the retry takes those savers before the reserve.
     slack = 0 if learned is not None or is_planned else limit - usable(limit)  # The load's plan has left its own.
     return RequestPlan(PhaseBytes(*(need + slack for need in needs)), savers, limit)
+
+
+def _has_savers_left(demand: Demand[S], savers: Sequence[S], needs: PhaseBytes, card: CardState) -> bool:
+    """Whether each phase that seems to need the reserve could have a stronger saver instead."""
+    most = card.most(card.limits.usual)
+    short = (phase for phase in Phase if needs[phase] > most[phase])
+    return all(ladder.stronger(savers, demand.savers, demand.activations, demand.request, phase) for phase in short)
 
 
 def weights_to_offload(card: CardState, needs: PhaseBytes, limit: int) -> tuple[int, int]:
