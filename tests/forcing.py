@@ -36,7 +36,7 @@ def estimating(activations=lambda request: Activations()):
 def phase_budget(size):
     """The denoising phase may onload this many bytes."""
     stock = PhaseTracker.start
-    return mock.patch.object(PhaseTracker, "start", lambda self, budget: stock(self, size))
+    return mock.patch.object(PhaseTracker, "start", lambda self, budgets: stock(self, budgets._replace(denoise=size)))
 
 
 def split_into(granularity):

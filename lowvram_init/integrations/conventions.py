@@ -65,6 +65,7 @@ def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Mod
             side_layers=frozenset(layer for path, layer in layers.items() if _SIDE_LAYERS.search(path)),
             feed_forwards=saver_traits.feed_forwards(model, module),
             rowwise_blocks=saver_traits.rowwise_blocks(module),
+            token_chunks=saver_traits.token_chunks(module),
             cache_entries=saver_traits.cache_entries if traits.activations.denoiser.caches_prefix else None,
         )
     if component.role is Role.VAE:
@@ -72,6 +73,7 @@ def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Mod
             traits,
             decoder_blocks={path: block for path, block in blocks(module).items() if path.startswith(_DECODER_STACK)},
             tiling=saver_traits.tiling(module),
+            frame_runs=saver_traits.frame_runs(module),
             slicing="use_slicing" if hasattr(module, "use_slicing") else None,
             repeatable=[name for name in ("encode", "decode") if callable(getattr(type(module), name, None))],
             reset="clear_cache" if hasattr(module, "clear_cache") else None,

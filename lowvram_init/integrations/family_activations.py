@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowvram_init.integrations import families
+from lowvram_init.integrations import families, latent_geometry
 from lowvram_init.model.activation_traits import (
     CAUSAL_DECODER,
     PLAIN_DECODER,
@@ -27,12 +27,13 @@ _VISION_STATES = 12  # beside each layer's: the pixels in two types, and the fea
 
 
 def activation_traits(component: Component) -> ActivationTraits:
+    module = component.module
     if component.role is Role.DIT:
-        return ActivationTraits(denoiser=_denoiser(component.module))
+        return ActivationTraits(denoiser=_denoiser(module), geometry=latent_geometry.of_denoiser(module))
     if component.role is Role.ENCODER:
-        return ActivationTraits(encoder=_encoder(component.module))
+        return ActivationTraits(encoder=_encoder(module))
     if component.role is Role.VAE:
-        return ActivationTraits(decoder=_decoder(component.module))
+        return ActivationTraits(decoder=_decoder(module), geometry=latent_geometry.of_vae(module))
     return ActivationTraits()
 
 
@@ -43,6 +44,7 @@ def _denoiser(module: nn.Module) -> DenoiserTraits:
     return dataclasses.replace(
         traits,
         batches_guidance=traits.batches_guidance and (from_diffusers or bool(family and family.batched_in_omni)),
+        guided_rows=2 if from_diffusers else traits.guided_rows,  # diffusers runs any further branches apart.
         caches_prefix=any(getattr(owner, "causal_condition", False) for owner in (config, module)),
         cache_outlives_steps=from_diffusers,
     )
@@ -90,15 +92,18 @@ def _number(config: object, name: str) -> int:
 
 def _decoder(vae: nn.Module) -> DecoderTraits:
     decoder, config = getattr(vae, "decoder", None), getattr(vae, "config", None)
+    known = {"Decoder": PLAIN_DECODER}
+    for family in families.FAMILIES:
+        known |= family.decoders
     last = getattr(decoder, "conv_out", None)
+    last = getattr(last, "conv", last)  # Causal convolutions often wrap a plain one.
     if not isinstance(last, nn.Conv2d | nn.Conv3d):
+        return known.get(type(decoder).__name__, DecoderTraits())
+    if getattr(config, "mel_bins", None):  # A spectrogram is tiny beside the pictures.
         return DecoderTraits()
     unknown = DecoderTraits(cached_maps=CAUSAL_DECODER.cached_maps if isinstance(last, nn.Conv3d) else 0)
     upcast = last.weight.dtype == torch.float16 and getattr(config, "force_upcast", False)  # as SDXL's pipeline does
     pixel = last.in_channels * (4 if upcast else last.weight.element_size())
-    known = {"Decoder": PLAIN_DECODER}
-    for family in families.FAMILIES:
-        known |= family.decoders
     return dataclasses.replace(
         known.get(type(decoder).__name__, unknown), pixel=pixel // max(1, _number(config, "patch_size")) ** 2
     )

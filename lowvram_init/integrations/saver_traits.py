@@ -3,11 +3,14 @@
 import functools
 import re
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
 
 from lowvram_init.integrations import families
+from lowvram_init.integrations.frame_runs import can_decode_in_runs, in_runs
+from lowvram_init.integrations.token_chunks import find_blocks, in_chunks
 from lowvram_init.model.groups import blocks, inner_blocks
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, Traits
@@ -23,6 +26,7 @@ def added_component(name: str, module: nn.Module) -> Component:
     if hasattr(module, "decode"):
         traits = Traits(
             tiling=tiling(module),
+            frame_runs=frame_runs(module),
             slicing="use_slicing" if hasattr(module, "use_slicing") else None,
             repeatable=[method for method in ("encode", "decode") if hasattr(module, method)],
             reset="clear_cache" if hasattr(module, "clear_cache") else None,
@@ -45,6 +49,16 @@ def feed_forwards(model: Model, dit: nn.Module) -> tuple[nn.Module, ...]:
             if is_plain and 1 < len(weighted) - len(others) <= _MOST_LINEARS:
                 found.append(layer)
     return tuple(dict.fromkeys(found))
+
+
+def token_chunks(dit: nn.Module) -> Callable[[int], AbstractContextManager[None]] | None:
+    family = families.of_denoiser(type(dit).__name__)
+    known = family.denoiser.block_tokens if family and family.denoiser else {}
+    return functools.partial(in_chunks, dit, known) if find_blocks(dit, known) else None
+
+
+def frame_runs(vae: nn.Module) -> Callable[[int], AbstractContextManager[None]] | None:
+    return functools.partial(in_runs, vae) if can_decode_in_runs(vae) else None
 
 
 def rowwise_blocks(dit: nn.Module) -> Callable[[], list[nn.Module]] | None:
@@ -76,10 +90,11 @@ def cache_entries(arguments: Mapping[str, Any]) -> list[MutableMapping[str, Any]
 
 def tiling(vae: nn.Module) -> dict[int, dict[str, object]]:
     """The attributes to set for each side of a tile. The switch comes first in each."""
-    if not hasattr(vae, "use_tiling"):
+    if not hasattr(vae, "use_tiling") or hasattr(vae, "tile_sample_min_overlap_height"):  # H3's always tiles.
         return {}
     switches: dict[str, object] = {"use_tiling": True}
-    if hasattr(vae, "use_framewise_decoding"):  # tiles in time; causal VAEs without it go frame by frame anyway
+    # Tiles in time. Causal VAEs without them go frame by frame anyway, and runs of frames need no blending.
+    if hasattr(vae, "use_framewise_decoding") and not can_decode_in_runs(vae):
         switches["use_framewise_decoding"] = True
     size, latent = getattr(vae, "tile_sample_min_size", None), getattr(vae, "tile_latent_min_size", None)
     if isinstance(size, int) and isinstance(latent, int):

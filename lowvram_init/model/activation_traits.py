@@ -1,6 +1,7 @@
 """What an integration knows of a component's activations, and its weights' shapes do not show."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -9,6 +10,31 @@ class Tensors:
 
     states: float  # the size of the hidden state
     wides: float = 0  # the size of the widest input of a block's layers
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A VAE's latent in pixels and frames, or a denoiser's patch in latents. Zero is unknown."""
+
+    side: int = 0
+    frames: float = 0
+    channels: int = 0
+    is_video: bool = False  # of a denoiser
+
+
+@dataclass(frozen=True)
+class BlockTokens:
+    """Where the tokens are in a block's call, for running it on a few at a time.
+
+    The block must look across tokens nowhere but in the kernels of the two attention layers that are named here.
+    """
+
+    axes: Mapping[str, int]  # The tokens' axis in each argument that may have one. The hidden state comes first.
+    attention: str  # the name of its self-attention
+    other_attention: str | None = None  # in which another stream attends to the tokens, which never see the result
+    pair_masks: tuple[str, ...] = ()  # A call with one of these arguments runs whole.
+    # For an argument with a wide row for each token, the denoiser's layer that makes it from the tokens' timesteps.
+    modulations: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -25,6 +51,13 @@ class DenoiserTraits:
     encoded_tokens: int = 512  # the length of a prompt, as its pipeline gives it to the encoders
     joined_tokens: int = 512  # and what of it runs through the blocks beside the image
     encoder_caches: bool = True  # its pipeline lets a language model keep its keys and values
+    modulation: float = 0  # hidden states' worth of rows that it makes of each token's own timestep
+    gathered: float = 4  # and of the query, key, value and output of its self-attention
+    block_tokens: Mapping[str, BlockTokens] = field(default_factory=dict)  # by the name of a block's class
+    stacked_copies: float = 0  # Its pipeline stacks all the encoder's hidden states, and holds so many copies at once.
+    guided_rows: int = 2  # the branches in its batch, where it batches them
+    is_usually_guided: bool = True  # where it batches them
+    usual_size: tuple[int, int, int] | None = None  # the width, height and frames of a video
 
 
 @dataclass(frozen=True)
@@ -46,6 +79,7 @@ class DecoderTraits:
     pixel: int = 0  # the bytes of one pixel in that map
     maps: float = 14  # for each frame that it decodes at once
     cached_maps: float = 0  # for each frame that its causal convolutions remember
+    holds_all_frames: bool = False  # Otherwise it decodes one latent frame at a time.
 
 
 # The block's normed input, the query, key and value, the normed query and key, and a norm's float32 temporaries.
@@ -63,3 +97,4 @@ class ActivationTraits:
     denoiser: DenoiserTraits = DenoiserTraits()
     encoder: EncoderTraits = EncoderTraits()
     decoder: DecoderTraits = DecoderTraits()
+    geometry: Geometry = Geometry()

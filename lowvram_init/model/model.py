@@ -165,7 +165,7 @@ class Traits:
     decoder_blocks: Mapping[str, nn.Module] = field(default_factory=dict)  # by path, if its decoder is a transformer
     tiling: Mapping[int, Mapping[str, object]] = field(default_factory=dict)  # the attributes to set, by a tile's side
     slicing: str | None = None  # the switch for one image at a time
-    frame_runs: Callable[[int], AbstractContextManager[object]] | None = None  # decodes so many latent frames at once
+    frame_runs: Callable[[int], AbstractContextManager[object]] | None = None  # decodes so many frames at once
     repeatable: Sequence[str] = ()  # the methods that can be called again after running out of memory
     reset: str | None = None  # the method that frees what such a call has left
 

@@ -40,7 +40,7 @@ class PhaseTracker:
         self._groups = {item: groups[item] for item in plan.offload_order}
         self._phases = find_phases(plan.places)
         self._current: ComponentPhase | None = None
-        self._denoiser_budget = 0
+        self._budgets = PhaseBytes()
         self._allocated = self._peak = self._refusals = self._moved = 0  # as they were when measuring began
         self.usage = Usage()
 
@@ -51,9 +51,9 @@ class PhaseTracker:
         sizes = itertools.accumulate((self._groups[item].nbytes for item in order), initial=0)
         return list(zip(sizes, weights_by_offload(self._phases, self._not_resident(), order), strict=True))
 
-    def start(self, denoiser_budget: int) -> None:
-        """No phase is under way. The denoising phase may onload `denoiser_budget` bytes."""
-        self._denoiser_budget = denoiser_budget
+    def start(self, budgets: PhaseBytes) -> None:
+        """No phase is under way. Each may onload so many bytes."""
+        self._budgets = budgets
         self.usage = Usage(pass_bytes=self.usage.pass_bytes)
         self._allocated = allocator.allocated(self._device)
         self._refusals = allocator.refusals(self._device)
@@ -67,7 +67,7 @@ class PhaseTracker:
             return
         self.end()
         allocator.release_cache(self._device)
-        layout = lay_out(following, self._not_resident(), self._denoiser_budget)
+        layout = lay_out(following, self._not_resident(), self._budgets[following.phase])
         self.usage.phase, self.usage.weights = following.phase, layout.nbytes
         self._residency.start_phase([self._groups[item] for item in layout.onloaded], layout.transit)
         self._current = following

@@ -168,7 +168,7 @@ class RequestRunner:
     def _fit(self, run: _Run, in_flight: int) -> None:
         card = self._budget.fit(run.plan.needs, run.plan.limit, in_flight)
         displaced = self.residency.displaced_bytes
-        self._phases.start(request_plan.denoiser_budget(run.plan, run.job.request, card, self._load, displaced))
+        self._phases.start(request_plan.onload_budgets(run.plan, run.job.request, card, self._load, displaced))
 
     def _apply_savers(self, run: _Run) -> None:
         run.savers.close()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lowvram_init.planning.request import PhaseBytes, Request
 
-_PIXELS_PER_TOKEN = 16 * 16
 _PIXELS_PER_ENCODER_TOKEN = 32 * 32
-_FRAMES_PER_TOKEN = 4  # a causal VAE decodes as many at once
 _REMEMBERED_FRAMES = 2  # by a causal convolution of three
 _REFERENCE_PIXELS = 1024 * 1024  # pipelines scale each reference image to about this
 _PICTURE_PIXEL = 2 * 3 * 4  # two copies in float32, or a tiled decode's overlapping tiles and their joined rows
@@ -25,8 +25,10 @@ class Activations:
 
     encoder: int = 0
     denoiser: int = 0  # held through a whole pass
+    modulation: int = 0  # and so are the rows for each token's own timestep
     attention: int = 0  # a block's temporaries at their peak, outside its feed-forward layers
     feed_forward: int = 0  # and inside them
+    gathered: int = 0  # the part of `attention` that its kernel takes and gives
     cache: int = 0  # the keys and values of the prompt and the references
     decoder: int = 0  # the VAE's feature maps
     pictures: int = 0  # what else the decode holds
@@ -37,7 +39,7 @@ class Activations:
 
     @property
     def phases(self) -> PhaseBytes:
-        denoise = self.denoiser + max(self.attention, self.feed_forward) + self.cache
+        denoise = self.denoiser + self.modulation + max(self.attention, self.feed_forward) + self.cache
         decode = self.decoder + self.pictures + (self.cache if self.cache_outlives_steps else 0)
         return PhaseBytes(self.encoder, denoise, decode)
 
@@ -57,34 +59,47 @@ class ActivationEstimator:
     attention_wides: float = 1
     feed_forward_states: float = 6
     feed_forward_wides: float = 4
+    modulation_states: float = 0
+    gathered_states: float = 4
+    token_side: int = 16  # in pixels
+    token_frames: float = 4
     joined_tokens: int = 256  # of the prompt, that run through the blocks beside the image's
     batches_guidance: bool = False
+    guided_rows: int = 2
+    is_usually_guided: bool = True
     cached_token: int = 0  # the keys and values kept for each token of the prompt and the references
     cache_outlives_steps: bool = False
     widened_dit_layer: int = 0  # the reference kernel's copy of the largest quantized layer
     encoder_prompt: int = 0  # an encoder's peak for one prompt, in its feed-forward layers
     encoder_scores: int = 0  # and in its attention
+    stacked_prompt: int = 0  # the copies of all its hidden states that the pipeline holds for a prompt
+    held_prompt: int = 0  # and what it keeps of them to the end
     encoder_image_token: int = 0  # what each token of a reference adds
     widened_encoder_layer: int = 0
     decoder_pixel: int = 0  # one pixel of the VAE decoder's last feature map
     decoder_maps: float = 14  # its peak in such maps, for each frame that it decodes at once
     decoder_cached_maps: float = 0  # and for each frame that it remembers
+    decodes_all_frames: bool = False
     video: bool = False
+    usual_video: Sequence[int] = (832, 480, 81)
 
     def usual_requests(self) -> list[Request]:
         """What to plan for, largest first. The server warms up with the last."""
         if self.video:
-            sizes = [(832, 480, 81), (832, 480, 33), (512, 512, 1)]
+            width, height, frames = self.usual_video
+            sizes = [(width, height, frames), (832, 480, 33), (512, 512, 1)]
         else:
             sizes = [(1024, 1024, 1), (768, 768, 1), (512, 512, 1)]
-        return [Request(*size, guided=self.batches_guidance) for size in sizes]  # such pipelines guide by default
+        return [Request(*size, guided=self.batches_guidance and self.is_usually_guided) for size in sizes]
 
     def activations(self, request: Request) -> Activations:
-        prefix = self.joined_tokens + request.references * _REFERENCE_PIXELS // _PIXELS_PER_TOKEN
-        latent_frames = 1 + (request.frames - 1) // _FRAMES_PER_TOKEN
-        tokens = prefix + request.width * request.height * latent_frames // _PIXELS_PER_TOKEN
+        # A video's reference is one more frame.
+        reference = request.width * request.height if self.video else _REFERENCE_PIXELS
+        prefix = self.joined_tokens + request.references * reference // self.token_side**2
+        latent_frames = 1 + int((request.frames - 1) / self.token_frames)
+        tokens = prefix + request.width * request.height * latent_frames // self.token_side**2
         branches = 2 if request.guided else 1
-        batch = request.images * (branches if self.batches_guidance else 1)
+        batch = request.images * (self.guided_rows if request.guided and self.batches_guidance else 1)
         state, wide = batch * tokens * self.dit_width, batch * tokens * self.dit_widest
         attention = self.attention_states * state + self.attention_wides * wide
         feed_forward = self.feed_forward_states * state + self.feed_forward_wides * wide
@@ -92,15 +107,18 @@ class ActivationEstimator:
         mask = batch * tokens**2 if self.cached_token else 0
         widened = max(0, self.widened_dit_layer - _IDLE_IN_A_MATMUL * max(attention, feed_forward))
         # A reference counts half, since a VAE's encoder holds about half of what its decoder does.
-        pixels = max(request.width * request.height, _REFERENCE_PIXELS // 2 if request.references else 0)
+        pixels = max(request.width * request.height, reference // 2 if request.references else 0)
+        held = request.images * branches * self.held_prompt
         return Activations(
-            encoder=self._encoder(request),
-            denoiser=int(self.held_states * state + mask + widened),
+            encoder=max(self._encoder(request), request.images * branches * self.stacked_prompt),
+            denoiser=int(self.held_states * state + mask + widened + held),
+            modulation=int(self.modulation_states * state),
             attention=int(_DENOISER_SLACK * attention),
             feed_forward=int(_DENOISER_SLACK * feed_forward),
+            gathered=int(self.gathered_states * state),
             cache=request.images * branches * prefix * self.cached_token,
             decoder=int(_DECODER_SLACK * request.images * pixels * self.decoder_pixel * self._maps(request.frames)),
-            pictures=request.images * request.width * request.height * request.frames * _PICTURE_PIXEL,
+            pictures=request.images * request.width * request.height * request.frames * _PICTURE_PIXEL + held,
             cache_outlives_steps=self.cache_outlives_steps,
             tokens=tokens,
             batch=batch,
@@ -118,5 +136,6 @@ class ActivationEstimator:
         return max(self.encoder_prompt + self.widened_encoder_layer, self.encoder_scores) + references
 
     def _maps(self, frames: int) -> float:
-        at_once, remembered = min(frames, _FRAMES_PER_TOKEN), min(frames, _REMEMBERED_FRAMES)
+        at_once = frames if self.decodes_all_frames else min(frames, math.ceil(self.token_frames))
+        remembered = min(frames, _REMEMBERED_FRAMES)
         return at_once * self.decoder_maps + remembered * self.decoder_cached_maps

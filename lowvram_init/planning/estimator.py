@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
-from lowvram_init.model.activation_traits import DecoderTraits, DenoiserTraits
+from lowvram_init.model.activation_traits import DecoderTraits, DenoiserTraits, Geometry
 from lowvram_init.model.groups import block_of, blocks
 from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model
@@ -15,6 +15,7 @@ from lowvram_init.quant.choice import candidates
 from lowvram_init.quant.formats import Format
 
 _LAYER_TENSORS = 3  # an encoder's layer peaks in its gated feed-forward, with this many states and as many wide tensors
+_USUAL = ActivationEstimator()
 
 
 class _Stack(NamedTuple):
@@ -60,6 +61,11 @@ def _for_denoiser(stack: _Stack, traits: DenoiserTraits) -> ActivationEstimator:
         attention_wides=traits.attention.wides,
         feed_forward_states=traits.feed_forward.states,
         feed_forward_wides=traits.feed_forward.wides,
+        modulation_states=traits.modulation,
+        gathered_states=traits.gathered,
+        guided_rows=traits.guided_rows,
+        is_usually_guided=traits.is_usually_guided,
+        usual_video=traits.usual_size or _USUAL.usual_video,
         joined_tokens=traits.joined_tokens,
         batches_guidance=traits.batches_guidance,
         cached_token=2 * stack.width * stack.depth if traits.caches_prefix else 0,
@@ -71,6 +77,7 @@ class _EncoderBytes(NamedTuple):
     prompt: int = 0
     scores: int = 0
     image_token: int = 0
+    hidden_states: int = 0
 
 
 def _for_encoder(model: Model, component: Component, pipeline: DenoiserTraits) -> _EncoderBytes:
@@ -83,7 +90,26 @@ def _for_encoder(model: Model, component: Component, pipeline: DenoiserTraits) -
         prompt=tokens * token + tokens**2 * traits.bias_pair,
         scores=tokens * _LAYER_TENSORS * stack.width + tokens**2 * traits.score_pair,
         image_token=token + traits.image_token if traits.image_token else 0,
+        hidden_states=tokens * stack.width * (stack.depth + 1),
     )
+
+
+def with_geometry(estimator: ActivationEstimator, patch: Geometry, latent: Geometry) -> ActivationEstimator:
+    frames = latent.frames * patch.frames if patch.is_video and latent.frames else _USUAL.token_frames
+    return dataclasses.replace(
+        estimator, token_side=_token_side(patch, latent), token_frames=frames, video=patch.is_video
+    )
+
+
+def _token_side(patch: Geometry, latent: Geometry) -> int:
+    """In pixels. Where the configs do not tell, it is the usual one."""
+    if latent.side and patch.side > 1:
+        return latent.side * patch.side
+    if latent.side and patch.channels == 4 * latent.channels > 0:  # The pipeline packs 2x2 latents itself.
+        return 2 * latent.side
+    if latent.side and patch.side == 1 and patch.channels == latent.channels:
+        return latent.side
+    return max(latent.side, _USUAL.token_side)
 
 
 def make_estimator(model: Model) -> ActivationEstimator:
@@ -99,8 +125,15 @@ def make_estimator(model: Model) -> ActivationEstimator:
     encoder = _EncoderBytes(*(max(sizes) for sizes in zip(*encoders, strict=True)))
     decoders = [vae.traits.activations.decoder for vae in _components(model, Role.VAE)]
     decoder = max(decoders, key=lambda one: one.pixel * (one.maps + one.cached_maps), default=DecoderTraits())
+    patches = [dit.traits.activations.geometry for dit in dits if not dit.traits.runs_beside]
+    patch = max(patches, key=lambda one: (one.is_video, one.side), default=Geometry())
+    latents = [vae.traits.activations.geometry for vae in _components(model, Role.VAE)]
+    latent = max(latents, key=lambda one: one.side, default=Geometry())
+    is_held = traits.stacked_copies and traits.cache_outlives_steps
     return dataclasses.replace(
-        _for_denoiser(stack, traits),
+        with_geometry(_for_denoiser(stack, traits), patch, latent),
+        stacked_prompt=int(traits.stacked_copies * encoder.hidden_states),
+        held_prompt=encoder.hidden_states if is_held else 0,
         widened_dit_layer=_widened_layer(model, Role.DIT),
         encoder_prompt=encoder.prompt,
         encoder_scores=encoder.scores,
@@ -109,7 +142,7 @@ def make_estimator(model: Model) -> ActivationEstimator:
         decoder_pixel=decoder.pixel,
         decoder_maps=decoder.maps,
         decoder_cached_maps=decoder.cached_maps,
-        video=any(weight.like.dim() == 5 for dit in dits for weight in dit.weights),  # it embeds patches of frames
+        decodes_all_frames=decoder.holds_all_frames,
     )
 
 

@@ -109,7 +109,7 @@ def lay_out(running: ComponentPhase, offloaded: Sequence[GroupSize], room: int) 
     own = [item for item in reversed(offloaded) if item.component in running.components]
     onloaded = [item for item in own if item.kind is Kind.NON_BLOCK]
     blocks = [item for item in own if item.kind.streams]
-    if running.phase is not Phase.DENOISE:
+    if running.phase is Phase.ENCODE:
         return PhaseLayout(onloaded, blocks)
     if sum(item.nbytes for item in (*onloaded, *blocks)) <= room:
         return PhaseLayout(onloaded + blocks, [])

@@ -135,15 +135,20 @@ def weights_to_offload(card: CardState, needs: PhaseBytes, limit: int) -> tuple[
     return max(missing(card.weights[0][1])), size
 
 
-def denoiser_budget(plan: RequestPlan[S], request: Request, card: CardState, load: Plan, displaced: int) -> int:
-    """What the denoising phase may onload. `displaced` bytes of the load's resident weights are off the card."""
+def onload_budgets(plan: RequestPlan[S], request: Request, card: CardState, load: Plan, displaced: int) -> PhaseBytes:
+    """What each phase may onload. `displaced` bytes of the load's resident weights are off the card.
+
+    An encoder's blocks run only once, but those of a VAE run for each tile.
+    """
     if load.mode is Mode.LAYERWISE_OFFLOAD:
-        return 0
-    spare = card.free(plan.limit) - plan.needs.denoise
+        return PhaseBytes()
+    free = card.free(plan.limit)
+    spare = PhaseBytes(denoise=free - plan.needs.denoise, decode=free - plan.needs.decode)
     if request != load.request:
         return spare
     growth = usable(card.limits.growth) if card.limits.growth > WAVERING else 0
-    return min(spare, load.weights.denoise - load.resident_bytes + displaced + growth)
+    beyond = displaced + growth - load.resident_bytes
+    return PhaseBytes(*(min(size, planned + beyond) for size, planned in zip(spare, load.weights, strict=True)))
 
 
 def with_fewer_weights(plan: RequestPlan[S], card: CardState, phase: Phase, onloaded: int) -> RequestPlan[S] | None:

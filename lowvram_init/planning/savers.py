@@ -39,6 +39,7 @@ class Saver(abc.ABC):
     name: ClassVar[str]
     effect: ClassVar[Effect]
     phase: ClassVar[Phase]  # in which running out of memory calls for it
+    repeats_work: ClassVar[bool] = False  # It is slower, and so comes after the others of its effect.
     always_on: bool = False  # the user has turned it on for every request
 
     @abc.abstractmethod
@@ -111,7 +112,7 @@ def stronger(
 def _ladder(savers: Sequence[S], activations: Activations, request: Request) -> list[S]:
     """Exact savers come first, and each saver's strengths stay in their order."""
     useful = (saver for saver in savers if not saver.always_on and saver.can_help(activations, request))
-    return sorted(useful, key=lambda saver: saver.effect)
+    return sorted(useful, key=lambda saver: (saver.effect, saver.repeats_work))
 
 
 def _with(chosen: Sequence[S], saver: S) -> tuple[S, ...]:

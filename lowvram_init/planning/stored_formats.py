@@ -4,8 +4,7 @@ import itertools
 
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import OptionError
-from lowvram_init.model.groups import block_of, blocks
-from lowvram_init.model.kinds import Role
+from lowvram_init.model.groups import block_of, streamed_blocks
 from lowvram_init.model.model import Component, Model, Weight, WeightSlice
 from lowvram_init.quant.formats import Format
 from lowvram_init.quant.formats.cast import Cast
@@ -14,9 +13,7 @@ from lowvram_init.quant.formats.stacked import Stacked
 
 def stored_formats(model: Model, component: Component) -> dict[Weight, Format]:
     """Linear layers in blocks, and vocabularies. Models take their dtype from other layers, and those are small."""
-    if component.role not in (Role.DIT, Role.ENCODER):
-        return {}
-    known = blocks(component.module)
+    known = streamed_blocks(component)
     linears = {weight for weight in model.linear_weights(component) if block_of(weight.path, known)}
     formats = {}
     for weight in component.weights:

@@ -1,9 +1,10 @@
 """Wan2.1 and Wan2.2."""
 
 from lowvram_init.integrations.families.family import Base, Family, register
-from lowvram_init.model.activation_traits import CAUSAL_DECODER, PLAIN_ATTENTION, DenoiserTraits, Tensors
+from lowvram_init.model.activation_traits import CAUSAL_DECODER, PLAIN_ATTENTION, BlockTokens, DenoiserTraits, Tensors
 
 _PATCHES = r"(^|\.)patch_embedding\.weight$"
+_BLOCK = BlockTokens({"hidden_states": -2, "temb": -3, "rotary_emb": -3}, "attn1", pair_masks=("hidden_states_mask",))
 
 register(
     Family(
@@ -17,8 +18,16 @@ register(
             Base("Wan-AI/Wan2.2-TI2V-5B-Diffusers", steps=20, guidance=5, shapes={_PATCHES: (3072, 48, 1, 2, 2)}),
         ),
         file_names={"text_encoder": ("*umt5*",), "vae": ("*wan*vae*",)},
-        denoiser=DenoiserTraits(1.3, PLAIN_ATTENTION, Tensors(3, 2), batches_guidance=False, joined_tokens=0),
+        denoiser=DenoiserTraits(
+            held=1.3,
+            attention=PLAIN_ATTENTION,
+            feed_forward=Tensors(3, 2),
+            batches_guidance=False,
+            joined_tokens=0,
+            block_tokens={"WanTransformerBlock": _BLOCK},
+        ),
         decoders={"WanDecoder3d": CAUSAL_DECODER},
         rowwise=True,
+        patch_points={"diffusers/models/transformers/transformer_wan.py": ("dispatch_attention_fn",)},
     )
 )
