@@ -79,3 +79,9 @@ def test_pinned_blocks_stay_locked_until_the_host_cache_is_emptied():
     assert torch.ops.softcard.locked_bytes() == before + 4 * MIB
     torch.accelerator.empty_host_cache()
     assert torch.ops.softcard.locked_bytes() == before
+
+
+def test_indices_on_the_card_can_fill_a_tensor_on_the_host():
+    values = torch.zeros(3)
+    values[torch.tensor([0, 2], device="softcard")] = 5
+    assert values.tolist() == [5, 0, 5]

@@ -33,6 +33,7 @@ def install() -> None:
         current_device=lambda: 0,
         set_device=lambda device: None,
         device=lambda device: contextlib.nullcontext(),
+        manual_seed=lambda seed: None,  # It draws from the host's generator.
         manual_seed_all=lambda seed: None,
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
