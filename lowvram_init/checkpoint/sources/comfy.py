@@ -133,8 +133,9 @@ class Comfy(Source):
                     raise ValueError(f"its config has the unknown key {unknown[0]!r}")
         _read_old_fp8(tensors)
         widen_casts(tensors)
-        refuse_leftovers({name: tensor for name, tensor in tensors.items() if not name.endswith(f".{INPUT_SCALE}")})
-        foreign.refuse_quantized_tensors(tensors)
+        others = {name: tensor for name, tensor in tensors.items() if not name.endswith(f".{INPUT_SCALE}")}
+        refuse_leftovers(others)
+        foreign.refuse_quantized_tensors(others)
         return tensors
 
 
