@@ -12,6 +12,7 @@ from lowvram_init.adapters.alpha import Alpha, read_settings
 from lowvram_init.checkpoint.files import WeightFile, memory_of
 from lowvram_init.checkpoint.header import parse_header
 from lowvram_init.checkpoint.locating import locate
+from lowvram_init.checkpoint.sources import Checkpoint
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.checkpoint.suffixes import is_safetensors
 from lowvram_init.errors import CheckpointError
@@ -50,7 +51,8 @@ class Entry:
 class AdapterFile:
     """Every tensor is in one of `entries`, or among `strays` if no adapter owns the ending of its name."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, reader: Callable[[Checkpoint], Checkpoint] | None = None) -> None:
+        """`reader` may put the tensors' rows in another order."""
         self.file, config = _find_file(source)
         header = parse_header(self.file)
         self.names = list(header.tensors)
@@ -58,7 +60,7 @@ class AdapterFile:
         self.strays: list[StoredTensor] = []
         roles = {role: ending for kind in ADAPTERS for role, ending in kind.endings.items()} | {_ALPHA: "alpha"}
         endings = {role: re.compile(rf"\.({ending})$") for role, ending in roles.items()}
-        for name, tensor in sorted(header.tensors.items()):
+        for name, tensor in sorted((reader or dict)(header.tensors).items()):
             self._add(name, tensor, endings)
         if not any(entry.tensors.keys() - {_ALPHA} for entry in self.entries.values()):
             raise CheckpointError(

@@ -32,6 +32,13 @@ def replace_data(tensor: Tensor, data: Tensor) -> None:
     torch.utils.swap_tensors(tensor, replacement)
 
 
+def replace_layer(owner: nn.Module, name: str, layer: nn.Module) -> None:
+    """The old layer gives up its parameters. vLLM's point back to their layer, which would then be loaded too."""
+    for module in owner.get_submodule(name).modules():
+        module._parameters.clear()
+    owner.set_submodule(name, layer)
+
+
 def is_in_place(operator: str) -> bool:
     return operator.endswith("_") and not operator.endswith("__")
 

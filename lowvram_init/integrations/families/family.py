@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Converter = Callable[..., Mapping[str, "Tensor"]]
 Reader = Callable[["Checkpoint", Mapping[str, Any]], "Checkpoint"]
 ConfigChanges = Callable[["Checkpoint", Mapping[str, Any]], Mapping[str, Any]]
+Components = Mapping[str, tuple[str, ...]]
 Alteration = Callable[["nn.Module", "Checkpoint"], None]
 
 USUAL_PROMPT = 256  # A prompt has about this many tokens with its template, where the pipeline does not pad it.
@@ -62,6 +63,8 @@ class Family:
     alterations: Mapping[str, Alteration] = field(default_factory=dict)
     # It builds vLLM-Omni's pipeline, given the stage's config and upstream's own way to build it.
     omni_builder: Callable[[BuildContext, Any, Callable[[], Any]], Any] | None = None
+    # For a folder that diffusers cannot read and the `components` option, it gives the two that load the same model.
+    diffusers_layout: Callable[[Any, Components], tuple[Any, Components]] | None = None
     # It gives a LoRA file's tensors, by name, with their rows in the order that the converters expect.
     lora_reader: Callable[[Checkpoint], Checkpoint] | None = None
     # Each gives the values that a file's shapes call for, where the component's config has others.

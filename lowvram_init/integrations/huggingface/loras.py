@@ -13,6 +13,7 @@ from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint
 from lowvram_init.checkpoint.stored import RowChange, Rows, StoredTensor
 from lowvram_init.errors import CheckpointError, listed
+from lowvram_init.integrations import families
 from lowvram_init.integrations.huggingface.layer_names import LayerNames, Span
 from lowvram_init.integrations.huggingface.lora_prefixes import guess_family, split_key
 from lowvram_init.planning.options import Lora
@@ -74,7 +75,8 @@ class MatchedLora:
     """One file, and what has become of each of its tensors. Only `check_values` reads more than the header."""
 
     def __init__(self, lora: Lora, configs: Configs, main: str) -> None:
-        self._lora, self._file = lora, AdapterFile(lora.path)
+        family = families.of_denoiser(str(configs.get(main, {}).get("_class_name")))
+        self._lora, self._file = lora, AdapterFile(lora.path, family.lora_reader if family else None)
         self._layers = {entry: split_key(key, configs, main) for key, entry in self._file.entries.items()}
         self._matched: dict[Entry, Deltas] = {}
         self._causes: dict[Entry, str] = {}

@@ -17,6 +17,7 @@ from lowvram_init.errors import CheckpointError, OptionError, first_line
 from lowvram_init.integrations import families, patch_points
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
 from lowvram_init.integrations.huggingface import modular, serving
+from lowvram_init.integrations.huggingface.alterations import families_of
 from lowvram_init.integrations.huggingface.classes import named_class
 from lowvram_init.integrations.huggingface.components import open_checkpoints, refuse_unread
 from lowvram_init.integrations.huggingface.interception import refusing_remote_code
@@ -53,6 +54,10 @@ def build(
 ) -> tuple[Any, Model]:
     """`given` has the components that are objects already, or None."""
     patch_points.check_huggingface()
+    for family in families_of(repository):
+        if family.diffusers_layout:
+            repository, components = family.diffusers_layout(repository, options.components)
+            options = dataclasses.replace(options, components=components)
     index = PipelineIndex(repository, options.trust_remote_code, pipeline_class)
     optional = _optional_components(index)
     given = {name: value for name, value in (given or {}).items() if value is not None or name not in optional}

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from vllm_omni.diffusion import registry
 from vllm_omni.diffusion.offloader.module_collector import ModuleDiscovery
 
 from lowvram_init.checkpoint.stored import StoredTensor
-from lowvram_init.errors import CheckpointError, UnsupportedError
+from lowvram_init.errors import CheckpointError
+from lowvram_init.integrations import families
 from lowvram_init.integrations.conventions import RECOMPUTED, annotated
 from lowvram_init.integrations.huggingface.alterations import alter
 from lowvram_init.integrations.huggingface.components import refuse_unread
@@ -37,6 +39,9 @@ def build(
 ) -> tuple[Any, Model]:
     """`loader` is upstream's. `custom` names a pipeline class outside the registry."""
     built: list[Any] = []
+    construct = functools.partial(loader._init_from_load_format, load_format, CPU, custom)
+    family = families.of_pipeline(str(loader.od_config.model_class_name))
+    own_builder = family.omni_builder if family else None
 
     def parts(context: BuildContext) -> Built:
         built.clear()
@@ -44,7 +49,7 @@ def build(
             # Wan's fast path tests its kernels where the VAE is, so the runner installs it after the load.
             fast_path_later = patched(registry, "_apply_wan_vae_fastpath_if_enabled", lambda *args: None)
             with context.skeleton.building(), deferring_from_pretrained(context), fast_path_later:
-                built.append(loader._init_from_load_format(load_format, CPU, custom))
+                built.append(own_builder(context, loader.od_config, construct) if own_builder else construct())
             routes = _Router(context, built[0], loader.od_config.parallel_config).run()
         found = ModuleDiscovery.discover(built[0])
         dit_names, dits = found.outermost_dits()
@@ -91,7 +96,6 @@ class _Router:
 
     def run(self) -> Routes:
         pipeline, context = self.pipeline, self.context
-        self._refuse_unknown_row_orders()
         routes = trace_load_weights(pipeline, pipeline.load_weights, self.sources, context.whole_sources, read_whole)
         for tensor, slices in routes.slices.items():
             context.skeleton.slices[tensor] = list(slices.values())
@@ -102,22 +106,6 @@ class _Router:
         if routes.failure is not None:
             raise routes.failure
         return routes
-
-    def _refuse_unknown_row_orders(self) -> None:
-        """H3's release keeps q, k and v together within each head, and ComfyUI's files and LoRAs put all of q first.
-
-        The names and shapes are the same, and vLLM-Omni takes the release's order for granted.
-        """
-        if not any(type(module).__name__ == "MiniMaxH3DiTModel" for module in self.pipeline.modules()):
-            return
-        for name, stored in self.sources.items():
-            is_replaced = self.folders[self._prefix(name) or ""] in self.context.checkpoints.replaced
-            is_released = stored.file.trusted or (stored.is_plain and not is_replaced)
-            if name.endswith(".attn.qkv_proj.weight") and (stored.all_deltas() or not is_released):
-                raise UnsupportedError(
-                    f"{stored.path}: nothing shows the order of the rows of {stored.name!r}, or of a LoRA on it, and "
-                    "the wrong one gives another video. Serve MiniMax H3's DiT from its release, with no LoRA."
-                )
 
     def _prefix(self, name: str) -> str | None:
         return max((prefix for prefix in self.folders if name.startswith(prefix)), key=len, default=None)

@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+from pathlib import Path
+from typing import NamedTuple
 
 import diffusers
 import torch
@@ -41,27 +43,46 @@ VAE_NAMES = {
     r"ff\.net\.2": "ff.w2",
 }  # fmt: skip
 LINEARS = r"blocks\.\d+\.(attn|mlp)\."
-# By component, the files that the template downloads.
-TEMPLATE = {
-    "transformer": "h3_pruned_int8_convrot", "text_encoder": "qwen3vl_32b_nvfp4_awq",
-    "vae": "h3_video_vae_int8_convrot", "audio_vae": "h3_audio_vae_fp32",
-}  # fmt: skip
+
+
+class Files(NamedTuple):
+    """Each mapping is a value for the `components` option."""
+
+    base: Path
+    release: Path
+    files: dict[str, Path]  # With the base's own values.
+    quantized: dict[str, Path]  # The template's four.
+    lora: Path
+    states: dict[str, dict[str, torch.Tensor]]
 
 
 def write(out, full=False):
-    """Into `out`: the folders `minimax-h3`, `minimax-h3-native/FL2VA` and `minimax-h3-files`."""
-    folder, files = out / FAMILY, out / f"{FAMILY}-files"
-    states = write_folder(folder, full)
-    write_dits(files, states["transformer"], full)
-    write_encoders(files, states["text_encoder"])
-    write_vaes(files, states, folder)
-    write_release(out / f"{FAMILY}-native" / "FL2VA", folder, states)
-    return out
-
-
-def components(out, **others):
-    """The `components` option for the template's files, or for `others` of them."""
-    return {name: str(out / f"{FAMILY}-files" / f"{file}.safetensors") for name, file in (TEMPLATE | others).items()}
+    """Into `out`: the folders `MiniMax-H3`, `release/FL2VA` and `ComfyUI/models`."""
+    base, release = out / "MiniMax-H3", out / "release/FL2VA"
+    kinds = ("diffusion_models", "text_encoders", "vae", "loras")
+    dits, encoders, vaes, loras = (out / "ComfyUI/models" / kind for kind in kinds)
+    states = write_folder(base, full)
+    write_release(release, base, states)
+    dit, encoder = original_dit(states["transformer"]), shortened(states["text_encoder"])
+    small = quantized(pruned(dit), "^" + LINEARS, "convrot")
+    assert not full or writing.fingerprint(small) == writing.FINGERPRINTS["h3_pruned_int8_convrot"]
+    vae = original_vae(states["vae"]) | statistics(base / "vae/config.json")
+    audio = publish(vaes, "minimax_h3_audio_vae_fp32", folded(states["audio_vae"], base))
+    files = {
+        "transformer": publish(dits, "minimax_h3_fl2va_bf16", dit),
+        "text_encoder": publish(encoders, "qwen3vl_32b_minimax_h3_bf16", encoder),
+        "vae": publish(vaes, "minimax_h3_video_vae_bf16", vae),
+        "audio_vae": audio,
+    }
+    template = {
+        "transformer": publish(dits, "minimax_h3_fl2va_pruned_int8_convrot", small),
+        "text_encoder": publish(encoders, "qwen3vl_32b_minimax_h3_nvfp4_awq", with_awq(encoder)),
+        "vae": publish(vaes, "minimax_h3_video_vae_int8_convrot", vae_in_int8(vae)),
+        "audio_vae": audio,
+    }
+    turbo = writing.lora(dit, LINEARS, 128 if full else 4)
+    lora = publish(loras, "minimax_h3_fl2v_turbo_8step_v1.0_comfyui_bf16", turbo)
+    return Files(base, release, files, template, lora, states)
 
 
 def write_folder(folder, full):
@@ -126,16 +147,6 @@ def pruned(dit, grid=1025, rank=8):
     return tensors
 
 
-def write_dits(files, state, full):
-    dit = original_dit(state)
-    publish(files, "h3_bf16", dit)  # It has the names and shapes of the release, with other rows.
-    publish(files, "h3_int8_convrot", quantized(dit, r"^blocks\.", "convrot"))
-    small = pruned(dit)
-    publish(files, "h3_pruned_bf16", small)
-    publish(files, "h3_pruned_int8_convrot", quantized(small, "^" + LINEARS, "convrot"))
-    publish(files, "h3_turbo_lora", writing.lora(dit, LINEARS, 128 if full else 4))
-
-
 def shortened(state):
     encoder = renamed(state, writing.VL_NAMES)
     return {n: t for n, t in encoder.items() if not re.match(r"lm_head|model\.norm|model\.layers\.[56]\d\.", n)}
@@ -149,13 +160,6 @@ def with_awq(encoder):
     return quantized(quantized(encoder | scales, r"^model\.layers", "nvfp4"), "embed_tokens", "int8")
 
 
-def write_encoders(files, state):
-    encoder = shortened(state)
-    publish(files, "qwen3vl_32b_bf16", encoder)
-    publish(files, "qwen3vl_32b_int8_convrot", quantized(encoder, r"^model\.layers", "convrot"))
-    publish(files, "qwen3vl_32b_nvfp4_awq", with_awq(encoder))
-
-
 def original_vae(state):
     vae = renamed(gate_first(fused_qkv(state, "to_qkv", head=64)), VAE_NAMES)
     return vae | {"decoder.mask_token": torch.zeros_like(vae["decoder.register_tokens"][:, :1])}
@@ -165,17 +169,19 @@ def statistics(config):
     return {name: torch.tensor(read(config)[name]) for name in ("latents_mean", "latents_std")}
 
 
-def write_vaes(files, states, folder):
-    vae, own = original_vae(states["vae"]), statistics(folder / "vae/config.json")
-    publish(files, "h3_video_vae_native", vae)
-    publish(files, "h3_video_vae_bf16", vae | {name: values.bfloat16() for name, values in own.items()})
-    vae = {n: t.float() if n.startswith("decoder") and ".weight" not in n else t.half() for n, t in vae.items()}
-    publish(files, "h3_video_vae_int8_convrot", quantized(vae, "transformer_blocks", "convrot") | own)
-    audio = {name: tensor.float() for name, tensor in states["audio_vae"].items()}
+def vae_in_int8(vae):
+    is_wide = re.compile(r"latents_|decoder(?!.*\.weight)").match
+    narrowed = {name: tensor.float() if is_wide(name) else tensor.half() for name, tensor in vae.items()}
+    return quantized(narrowed, "transformer_blocks", "convrot")
+
+
+def folded(state, folder):
+    """The audio VAE, with each weight norm folded into its weight."""
+    audio = {name: tensor.float() for name, tensor in state.items()}
     for name in [name for name in audio if name.endswith("weight_g")]:
         length, direction = audio.pop(name), audio.pop(name[:-1] + "v")
         audio[name[:-2]] = direction if direction.is_meta else torch._weight_norm(direction, length, 0)
-    publish(files, "h3_audio_vae_fp32", audio | statistics(folder / "audio_vae/config.json"))
+    return audio | statistics(folder / "audio_vae/config.json")
 
 
 def write_release(native, folder, states):

@@ -1,0 +1,171 @@
+"""MiniMax H3 in vLLM-Omni. Its stock loader needs the release's own code, so the oracles are its parts."""
+
+import inspect
+import io
+import json
+import shutil
+
+import av
+import diffusers
+import numpy as np
+import pytest
+import torch
+from checkpoints import relative_error
+from engines import engine, stream_everything
+from forcing import ROUNDING_DB, forced, input_shapes, psnr
+from h3_oracles import PROMPT, decoded, diffsynth_dit, encoded_prompt, stand_ins, with_lora
+from PIL import Image
+from safetensors.torch import load_file
+from server import Server
+from templates import minimax_h3
+from torch.utils._pytree import tree_map_only
+
+from lowvram_init import CheckpointError
+
+pytestmark = pytest.mark.slow
+PICTURE = Image.effect_mandelbrot((256, 256), (-2, -1.5, 1, 1.5), 50).convert("RGB")
+FRAMES = 107  # It makes nothing shorter.
+
+
+@pytest.fixture
+def h3(tmp_path_factory):
+    return stand_ins(tmp_path_factory)
+
+
+def named(files):
+    return {name: str(path) for name, path in files.items()}
+
+
+def film(running, image=PICTURE):
+    from vllm_omni.inputs.data import OmniDiffusionSamplingParams
+
+    prompt = {"prompt": "a fox"} | ({"multi_modal_data": {"image": image}} if image else {})
+    params = OmniDiffusionSamplingParams(width=32, height=32, num_frames=FRAMES, num_inference_steps=2, seed=1)
+    output = running.omni.generate(prompt, params, use_tqdm=False)[0]
+    video, sound = np.asarray(output.images), np.asarray(output.multimodal_output["audio"])
+    assert video.std() > 5 and sound.std() > 0
+    return video, sound
+
+
+def assert_same(found, expected):
+    assert all(np.array_equal(one, other) for one, other in zip(found, expected, strict=True))
+
+
+def assert_is_all_deferred(running):
+    assert not [note for note in running.runner.loaded.report.notes if "could not be deferred" in note]
+
+
+def on_cpu(values):
+    def copy(tensor):
+        return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
+
+    return tree_map_only(torch.Tensor, copy, values)
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The release's film, once its DiT's rows are seen to be where upstream's own code puts them."""
+    from vllm_omni.diffusion.models.minimax_h3.minimax_h3_transformer import _reorder_grouped_qkv_to_qkv
+
+    release = stand_ins(tmp_path_factory).release
+    with engine(release) as running:
+        assert_is_all_deferred(running)
+        dit = running.runner.pipeline.transformer.state_dict()
+        for name, stored in load_file(release / "transformer/model.safetensors").items():
+            if "qkv_proj" in name:
+                stored = _reorder_grouped_qkv_to_qkv(stored, num_query_groups=4, heads_per_group=1, head_dim=128)
+            assert torch.equal(dit[name].cpu(), stored), name
+        return film(running)
+
+
+def test_comfyuis_unquantized_files_film_as_the_release_does(h3, released):
+    with engine(h3.base, lowvram={"components": named(h3.files)}) as running:
+        assert_same(film(running), released)
+
+        vae, latents = running.runner.pipeline.video_vae, torch.randn(1, 24, 12, 2, 2)
+        stock = diffusers.AutoencoderKLMiniMaxH3.from_pretrained(h3.base / "vae")
+        mean, std = (torch.tensor(stock.config[name]).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std"))
+        frames = stock.decode(latents * std + mean).sample.movedim(1, -1)
+        frames = (frames * torch.tensor([0.229, 0.224, 0.225]) + torch.tensor([0.485, 0.456, 0.406])).clamp(0, 1)
+        found = vae.decode_latent(latents.to("softcard")).cpu().movedim(1, -1)
+        assert (found - 255 * frames).abs().max() < 0.51
+
+
+@pytest.mark.exhaustive
+def test_diffusers_folder_and_comfyuis_dit_in_the_release_film_as_the_release_does(h3, released):
+    with engine(h3.base) as running:
+        assert_same(film(running), released)
+    with engine(h3.release, lowvram={"components": {"transformer": str(h3.files["transformer"])}}) as running:
+        assert_same(film(running), released)
+
+
+def test_the_templates_files_agree_with_the_oracles_also_streamed_and_in_chunks(h3):
+    """The models run in bfloat16, and the oracles in float32."""
+    options = {"components": named(h3.quantized), "loras": [str(h3.lora)], "kernel": "reference"}
+    with engine(h3.base, lowvram=options) as running:
+        assert_is_all_deferred(running)
+        pipeline, calls = running.runner.pipeline, []
+        with pipeline.transformer.register_forward_hook(lambda *call: calls.append(on_cpu(call[2:])), with_kwargs=True):
+            expected = film(running)
+        dit = diffsynth_dit("MiniMaxH3DiTComfyPruned", with_lora(decoded(h3.quantized["transformer"]), h3.lora))
+        arguments, outputs = calls[-1]
+        taken = inspect.signature(dit.forward).parameters
+        oracles = dit(**{name: value for name, value in arguments.items() if name in taken})
+        assert max(map(relative_error, outputs, oracles)) < 0.02
+        exact, rounded = encoded_prompt(h3.base, h3.quantized["text_encoder"]).values()
+        assert relative_error(pipeline.text_encoder(PROMPT).float(), exact) < 1.5 * relative_error(rounded, exact) < 0.1
+
+        stream_everything(running.residency)
+        assert_same(film(running), expected)
+        layers = [block.mlp for block in pipeline.transformer.blocks]
+        with forced(block_chunking={"tokens": 128}), input_shapes(layers) as shapes:
+            assert psnr(expected[0], film(running)[0]) > ROUNDING_DB
+        assert max(shape[0] for shape in shapes) <= 128
+
+
+@pytest.mark.exhaustive
+def test_a_vae_of_another_kind_runs_its_code_only_where_that_is_trusted(h3, tmp_path):
+    release = shutil.copytree(h3.release, tmp_path / "FL2VA")
+    config = minimax_h3.read(release / "audio_vae/config.json")
+    del config["source_safetensors_path"]
+    (release / "audio_vae/config.json").write_text(json.dumps(config))
+    (release / "audio_vae/modeling.py").write_text(OWN_VAE)
+    with pytest.raises(CheckpointError, match=r"only its own code can build.*--trust-remote-code"), engine(release):
+        pass
+    with engine(release, trust_remote_code=True) as running:
+        assert film(running, None)[1].max() == 0.25
+
+
+OWN_VAE = """
+import torch
+
+class MiniMaxH3AudioVAE(torch.nn.Module):
+    @classmethod
+    def from_pretrained(cls, path):
+        self = cls()
+        self.model = torch.nn.ConvTranspose1d(32, 1, 800, 800)
+        return self
+
+    def decode(self, latents):
+        return self.model(latents).clamp(-0.25, 0.25)
+"""
+
+
+def test_the_server_returns_a_video_with_sound_from_text_and_from_an_image(h3, tmp_path):
+    options = json.dumps({"lowvram": {"components": named(h3.quantized), "loras": [str(h3.lora)]}})
+    flags = ["--load-format", "lowvram", "--enforce-eager", "--additional-config", options]
+    fields = {"prompt": "a fox", "size": "64x32", "num_frames": FRAMES, "num_inference_steps": 2, "seed": 1}
+    PICTURE.save(picture := io.BytesIO(), "PNG")
+    videos = []
+    with Server(h3.base, flags, 4000, tmp_path) as running:
+        assert running.wait_until_ready(), running.first_error()
+        for files in (None, {"input_reference": ("first.png", picture.getvalue(), "image/png")}):
+            response = running.client.post("/v1/videos/sync", data=fields, files=files)
+            assert response.status_code == 200, response.text
+            with av.open(io.BytesIO(response.content)) as file:
+                videos.append(np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]))
+                file.seek(0)
+                sound = np.concatenate([frame.to_ndarray() for frame in file.decode(audio=0)], axis=1)
+            assert videos[-1].shape == (FRAMES, 32, 64, 3)
+            assert sound.shape[0] == 2 and sound.shape[1] > 4 * 32_000 and sound.std() > 0
+    assert not np.array_equal(*videos)
