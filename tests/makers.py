@@ -1,5 +1,6 @@
 """Quantized files, written by their makers' own libraries. Each writer gives the values that its library decodes."""
 
+import functools
 import json
 import re
 
@@ -38,7 +39,11 @@ COMFY = {
     "mxfp8": (TensorCoreMXFP8Layout, {}, {"format": "mxfp8"}),
 }  # fmt: skip
 GGUF_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "F16", "BF16"]
-_HALF_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+IQ_TYPES = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"]
+RARER_GGUF_TYPES = [*IQ_TYPES, "TQ1_0", "TQ2_0", "MXFP4", "NVFP4"]
+_HALF_OFFSETS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "NVFP4": ()}
+_HALF_OFFSETS |= dict.fromkeys(IQ_TYPES, (0,)) | {"IQ1_M": ()}
+_name_map = functools.cache(gguf.get_tensor_name_map)  # Building one takes a tenth of a second.
 
 
 def json_tensor(value):
@@ -104,32 +109,47 @@ def write_nf4(path, state, names, nested=True):
 
 
 def gguf_blocks(weight, kind, rng):
-    """`gguf` cannot make K-quants, so those are random blocks, with scales that give the weight's own spread."""
+    """`gguf` cannot make some types, so those are random blocks, with scales that give the weight's own spread."""
     qtype = gguf.GGMLQuantizationType[kind]
     if kind not in _HALF_OFFSETS:
         return gguf.quantize(weight.float().numpy(), qtype)
-    blocks = rng.integers(0, 256, (weight.numel() // 256, gguf.GGML_QUANT_SIZES[qtype][1]), dtype=np.uint8)
+    weights, size = gguf.GGML_QUANT_SIZES[qtype]
+    blocks = rng.integers(0, 256, (weight.numel() // weights, size), dtype=np.uint8)
+    if kind == "NVFP4":
+        blocks[:, :4] &= 15
 
     def set_scales(scale):
         for offset, factor in zip(_HALF_OFFSETS[kind], (1, {"Q2_K": 1.5, "Q4_K": 7.5}.get(kind, 15.5)), strict=False):
             blocks[:, offset : offset + 2] = np.array([scale * factor], np.float16).view(np.uint8)
+        if kind == "IQ1_M":  # Four bits of its scale are on top of each of the last four words.
+            nibbles = np.float16(scale).view(np.uint16) >> np.arange(0, 16, 4) & 15
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
 
     set_scales(1)
     set_scales(float(weight.float().std()) / gguf.dequantize(blocks, qtype).std())
     return blocks.reshape(weight.shape[0], -1)
 
 
-def write_gguf(path, state, kinds, names=None, vocabulary=0):
-    """`names` gives a tensor's name in the file."""
+def write_gguf(path, state, kinds, names=None, vocabulary=0, shapes=None):
+    """`names` gives a tensor's name in the file.
+
+    With "recorded" `shapes`, quantized tensors become rows of 256, as ComfyUI-GGUF stores a UNet's. With "squeezed"
+    ones, leading dimensions of one are dropped, as by ggml's own tools.
+    """
     writer, values, rng = gguf.GGUFWriter(path, "test"), dict(state), np.random.default_rng(0)
     if vocabulary:
         writer.add_token_list([f"token{number}" for number in range(vocabulary)])
         writer.add_token_types([1] * vocabulary)
     for name, tensor in state.items():
         qtype = gguf.GGMLQuantizationType[kinds.get(name, "F32")]
-        data = gguf_blocks(tensor, qtype.name, rng)
-        values[name] = torch.from_numpy(gguf.dequantize(data, qtype).astype(np.float32))
+        is_recorded = shapes == "recorded" and name in kinds
+        data = gguf_blocks(tensor.reshape(-1, 256) if is_recorded else tensor, qtype.name, rng)
+        values[name] = torch.from_numpy(gguf.dequantize(data, qtype).astype(np.float32)).view(tensor.shape)
         merged = data.reshape(-1, *data.shape[2:]) if data.ndim == 5 else data
+        while shapes == "squeezed" and merged.ndim > 1 and len(merged) == 1:
+            merged = merged[0]
+        if is_recorded:
+            writer.add_array(f"comfy.gguf.orig_shape.{name}", list(tensor.shape))
         writer.add_tensor(names(name) if names else name, merged, raw_dtype=qtype)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -140,14 +160,14 @@ def write_gguf(path, state, kinds, names=None, vocabulary=0):
 
 def llama_cpp_name(name, architecture="qwen"):
     """By `gguf`'s own table, which llama.cpp's converter uses."""
-    arch = {"qwen": gguf.MODEL_ARCH.QWEN3, "t5": gguf.MODEL_ARCH.T5ENCODER}[architecture]
-    plain = re.sub(r"^model\.language_model\.", "model.", name)
-    return gguf.get_tensor_name_map(arch, 40).get_name(plain, try_suffixes=(".weight", ".bias"))
+    arch = gguf.MODEL_ARCH[{"qwen": "QWEN3", "t5": "T5ENCODER"}.get(architecture, architecture.upper())]
+    plain = re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", name).removeprefix("language_model.")
+    return _name_map(arch, 40).get_name(plain, try_suffixes=(".weight", ".bias"))
 
 
 def vision_tower_as_mmproj(state, deepstack=()):
     """A Qwen-VL's vision tensors as llama.cpp's converter splits and names them."""
-    table, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 40), {}
+    table, tensors = _name_map(gguf.MODEL_ARCH.MMPROJ, 40), {}
     for full, tensor in state.items():
         name = full.removeprefix("model.")
         if name == "visual.patch_embed.proj.weight":

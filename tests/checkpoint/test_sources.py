@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import K_PROJ, edit_json, edit_tensors, logits, relative_error, stock_lm, write_lm
-from makers import COMFY, GGUF_TYPES, in_turn, json_tensor, llama_cpp_name
+from makers import COMFY, GGUF_TYPES, RARER_GGUF_TYPES, in_turn, json_tensor, llama_cpp_name
 from models import fill_layer, meta_layer
 from safetensors.torch import load_file
 
@@ -21,7 +21,8 @@ from lowvram_init.model.model import Box, WeightSlice
 
 pytestmark = pytest.mark.long
 K_LAYER = K_PROJ.removesuffix(".weight")
-KINDS = [*COMFY, "cast", "old", *GGUF_TYPES, "nf4", "nf4-flat", "tensor", "rows", "tiles", "mixed-comfy", "mixed-gguf"]
+MIXTURES = {"mixed-gguf": GGUF_TYPES[:10], "rarer-gguf": RARER_GGUF_TYPES}
+KINDS = [*COMFY, "cast", "old", *GGUF_TYPES, "nf4", "nf4-flat", "tensor", "rows", "tiles", "mixed-comfy", *MIXTURES]
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +38,8 @@ def bare(base, tmp_path_factory):
 def write(kind, base, folder):
     """The file, and its values under the model's names."""
     state, path = load_file(base / "model.safetensors"), folder / "model.safetensors"
-    if kind in (*GGUF_TYPES, "mixed-gguf"):
-        kinds = in_turn(state, GGUF_TYPES[:10] if kind == "mixed-gguf" else [kind])
+    if kind in (*GGUF_TYPES, *RARER_GGUF_TYPES, *MIXTURES):
+        kinds = in_turn(state, MIXTURES.get(kind, [kind]))
         return folder / "m.gguf", makers.write_gguf(folder / "m.gguf", state, kinds, llama_cpp_name, vocabulary=96)
     if kind in (*COMFY, "mixed-comfy"):
         kinds = in_turn(state, list(COMFY) if kind == "mixed-comfy" else [kind])
@@ -68,7 +69,7 @@ def test_a_file_decodes_to_its_makers_values_and_gives_the_stock_models_output(k
         assert held < 1.1 * path.stat().st_size
 
 
-@pytest.mark.parametrize("kind", ["int8-convrot", "w6a8", "nvfp4", "Q4_K", "nf4", "mixed-gguf", "mixed-comfy"])
+@pytest.mark.parametrize("kind", ["int8-convrot", "w6a8", "nvfp4", "Q4_K", "nf4", *MIXTURES, "mixed-comfy"])
 def test_in_bfloat16_it_is_mapped_compiles_and_is_exported(kind, base, bare, tmp_path, cli):
     path, values = write(kind, base, tmp_path)
     model = load(bare, weights=path, device="cpu")
@@ -119,16 +120,12 @@ def test_padding_is_cut_off(kind, tmp_path):
     assert relative_error(logits(model), stock_logits(folder, values)) < 1e-5
 
 
-def test_a_gguf_tensor_takes_its_original_shape(tmp_path):
-    writer, values = gguf.GGUFWriter(tmp_path / "m.gguf", "sdxl"), np.linspace(-1, 1, 4608, dtype=np.float32)
-    blocks = gguf.quantize(values.reshape(-1, 256), gguf.GGMLQuantizationType.Q8_0)
-    writer.add_array("comfy.gguf.orig_shape.conv.weight", (32, 16, 3, 3))
-    writer.add_tensor("conv.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
-    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
-        step()
-    writer.close()
-    expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0).reshape(32, 16, 3, 3)
-    assert torch.equal(open_checkpoint(locate(str(tmp_path / "m.gguf")))["conv.weight"].read(), torch.tensor(expected))
+@pytest.mark.parametrize(("shape", "stays"), [((32, 8, 3, 3), False), ((16, 80), False), ((8, 320), True)])
+def test_a_gguf_tensor_takes_its_recorded_shape_and_stays_quantized_where_rows_are_whole_blocks(shape, stays, tmp_path):
+    values = makers.write_gguf(tmp_path / "m.gguf", {"w": torch.randn(shape)}, {"w": "Q8_0"}, shapes="recorded")
+    stored = open_checkpoint(locate(str(tmp_path / "m.gguf")))["w"]
+    assert torch.equal(stored.read(), values["w"])
+    assert (stored.format is not None) == stays
 
 
 def config_of(**config):
@@ -157,18 +154,26 @@ def test_what_would_change_values_is_refused_by_name_from_the_header(spoil, mess
     assert (K_LAYER in str(raised.value), reads) == (True, [])
 
 
-def test_an_unknown_gguf_type_is_refused_by_name(base, bare, tmp_path):
-    state = load_file(base / "model.safetensors")
-    makers.write_gguf(tmp_path / "m.gguf", state, {K_PROJ: "TQ2_0"}, llama_cpp_name)
-    with pytest.raises(CheckpointError, match=r"'blk\.1\.attn_k\.weight' as TQ2_0.*Q4_K_M"):
+def test_the_tests_cover_every_type_that_the_gguf_library_decodes():
+    assert {kind.name for kind in gguf.quants._type_traits} == {*GGUF_TYPES, *RARER_GGUF_TYPES} - {"F16"}
+
+
+def test_an_unknown_gguf_type_is_refused_by_name(bare, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "test")
+    writer.add_tensor("blk.1.attn_k.weight", np.zeros((2, 292), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_K)
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    with pytest.raises(CheckpointError, match=r"'blk\.1\.attn_k\.weight' as Q8_K.*Q4_K_M"):
         load(bare, weights=tmp_path / "m.gguf")
 
 
 @pytest.mark.parametrize("device", ["cpu", "softcard"])
-@pytest.mark.parametrize(("kind", "part"), [("int8-rows", 1), ("fp8", 0), ("w4a8", 1), ("Q4_K", 0), ("cast", 0)])
+@pytest.mark.parametrize(
+    ("kind", "part"), [("int8-rows", 1), ("fp8", 0), ("w4a8", 1), ("Q4_K", 0), ("MXFP4", 0), ("cast", 0)]
+)
 def test_nan_in_a_quantized_file_is_found(kind, part, device, base, bare, tmp_path):
     path, _ = write(kind, base, tmp_path)
-    stored = open_checkpoint(locate(str(path)))[llama_cpp_name(K_PROJ) if kind == "Q4_K" else K_PROJ]
+    stored = open_checkpoint(locate(str(path)))[llama_cpp_name(K_PROJ) if path.suffix == ".gguf" else K_PROJ]
     with path.open("r+b") as file:
         file.seek(stored.parts[part].offset)
         file.write(b"\xff" * 4)

@@ -6,7 +6,8 @@ from lowvram_init.quant.formats import FORMATS
 from lowvram_init.quant.formats.cast import Cast
 from lowvram_init.quant.formats.fp8_blocks import MXFP8, Fp8Blocks
 from lowvram_init.quant.formats.fp8_e5m2 import Fp8E5m2
-from lowvram_init.quant.formats.ggml import BLOCKS, Ggml
+from lowvram_init.quant.formats.ggml import Ggml
+from lowvram_init.quant.formats.ggml_blocks import BLOCKS
 from lowvram_init.quant.formats.nf4 import Nf4
 from lowvram_init.quant.formats.nvfp4 import Nvfp4
 from lowvram_init.quant.formats.packed_int import PackedInt

@@ -10,7 +10,8 @@ from lowvram_init.checkpoint.sources.base import Checkpoint, Location, Source, r
 from lowvram_init.checkpoint.stored import StoredTensor, as_rows
 from lowvram_init.checkpoint.suffixes import is_gguf
 from lowvram_init.errors import CheckpointError
-from lowvram_init.quant.formats.ggml import BLOCKS, Ggml
+from lowvram_init.quant.formats.ggml import Ggml
+from lowvram_init.quant.formats.ggml_blocks import BLOCKS
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -55,7 +56,9 @@ def _tensor(file: WeightFile, entry: Any) -> StoredTensor:
         raise CheckpointError(f"{file.path} is damaged: {name!r} has the shape {list(shape)}. {DOWNLOAD_AGAIN}")
     if format is None:
         return StoredTensor(name, file, entry.offset, shape, _FLOATS[entry.type])
-    rows = shape if len(shape) > 1 else (1, *shape)
+    # The blocks lie in the order of the values, so they suit any shape whose rows are whole blocks.
+    shapes = (entry.original_shape, shape, (1, *shape))
+    rows = next(own for own in shapes if as_rows(own)[1] % format.column_multiple == 0)
     (blocks,) = format.tensors(*as_rows(rows))
     return StoredTensor.quantized(
         name, rows, format, [StoredTensor(name, file, entry.offset, blocks.shape, blocks.dtype)]
