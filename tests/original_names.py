@@ -1,4 +1,4 @@
-"""Each family's DiT under the names of its original release: the inverse of diffusers' converters, written apart."""
+"""Each family's models under the names of its original release: the inverse of diffusers' converters, written apart."""
 
 import re
 
@@ -75,12 +75,42 @@ RENAMES = {
         "linear_1": "0", "linear_2": "2", "^conv_in": "input_blocks.0.0", "^conv_norm_out": "out.0",
         "^conv_out": "out.2",
     },
+    "flux3": {
+        "^x_embedders": "emb_in", "^context_embedder": "txt_in", "^mode_blocks": "content_mode_blocks",
+        "^single_transformer_blocks": "single_blocks", "^timestep_embedder": "time_in",
+        "^target_timestep_embedder": "ref_time_in", "linear_1": "in_layer", "linear_2": "out_layer",
+        r"^norm_out\.linear": "final_layer.image.adaLN_modulation.1", r"\.linear\.": ".lin.",
+        "^proj_out": "final_layer.image.linear", r"attn\.to_([qkv])": r"\1_proj", r"attn\.to_out\.0": "attn_out",
+        r"attn\.norm_q\.weight": "norm.query_norm.scale", r"attn\.norm_k\.weight": "norm.key_norm.scale",
+        r"ff\.linear_": "mlp_",
+    },
+    "ldm-vae": {
+        r"down_blocks\.(\d)\.resnets": r"down.\1.block", r"down_blocks\.(\d)\.downsamplers\.0": r"down.\1.downsample",
+        r"up_blocks\.(\d)": lambda found: f"up.{3 - int(found[1])}", r"upsamplers\.0": "upsample",
+        r"mid_block\.resnets\.(\d)": lambda found: f"mid.block_{int(found[1]) + 1}", "resnets": "block",
+        r"mid_block\.attentions\.0": "mid.attn_1", "group_norm": "norm", r"to_out\.0": "proj_out",
+        "to_([qkv])": r"\1", "conv_shortcut": "nin_shortcut", "conv_norm_out": "norm_out",
+    },
+    "wan-vae": {
+        "norm1": "residual.0", "conv1": "residual.2", "norm2": "residual.3", "conv2": "residual.6",
+        "conv_shortcut": "shortcut", "^quant_conv": "conv1", "^post_quant_conv": "conv2", "conv_in": "conv1",
+        "norm_out": "head.0", "conv_out": "head.2", r"mid_block\.attentions\.0": "middle.1",
+        r"mid_block\.resnets\.(\d)": lambda found: f"middle.{2 * int(found[1])}", "down_blocks": "downsamples",
+        r"up_blocks\.(\d)\.resnets\.(\d)": lambda found: f"upsamples.{4 * int(found[1]) + int(found[2])}",
+        r"up_blocks\.(\d)\.upsamplers\.0": lambda found: f"upsamples.{4 * int(found[1]) + 3}",
+    },
     "clip": {r"^(text_model\.)?(?!text_projection)": "text_model."},
     "open-clip": {
         r"^(text_model\.)?encoder\.layers": "transformer.resblocks", "self_attn": "attn", "_?layer_norm": "ln_",
         "fc1": "c_fc", "fc2": "c_proj", r"^(text_model\.)?finalln_": "ln_final",
     },
 }  # fmt: skip
+RENAMES["wan2.2-vae"] = {
+    r"down_blocks\.(\d)\.resnets": r"downsamples.\1.downsamples",
+    r"down_blocks\.(\d)\.downsampler": r"downsamples.\1.downsamples.2",
+    r"up_blocks\.(\d)\.resnets": r"upsamples.\1.upsamples",
+    r"up_blocks\.(\d)\.upsampler": r"upsamples.\1.upsamples.3",
+} | RENAMES["wan-vae"]
 _QKV = {("to_q", "to_k", "to_v"): "qkv", ("add_q_proj", "add_k_proj", "add_v_proj"): "added_qkv"}
 FUSIONS = {
     "open-clip": {("q_proj", "k_proj", "v_proj"): "in_proj"},
@@ -99,8 +129,10 @@ def to_original(family, state):
                 state[name.replace(f".{parts[0]}.", f".{whole}.")] = torch.cat([state.pop(one) for one in names])
     for name, tensor in state.items():
         is_last_context = family == "sd3" and "2.norm1_context.linear" in name  # of the tests' three blocks
-        if family in ("flux", "klein", "sd3") and (name.startswith("norm_out.") or is_last_context):
+        if family in ("flux", "klein", "flux3", "sd3") and (name.startswith("norm_out.") or is_last_context):
             state[name] = torch.cat(tensor.chunk(2)[::-1])
+        elif family == "ldm-vae" and ".attentions." in name and tensor.dim() == 2:
+            state[name] = tensor[..., None, None]
     for pattern, replacement in RENAMES[family].items():
         state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}
     return state

@@ -49,6 +49,8 @@ def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Mod
     stack = family.sensitive_stack if family and from_diffusers else None  # vLLM-Omni's models say so themselves.
     sensitive = {m for path, m in layers.items() if _SENSITIVE.search(path) or (stack and path.startswith(stack))}
     sees_images = model.is_pipeline and component.name.startswith(("image_", "vision_", "safety_"))
+    writes_text = model.is_pipeline and component.name.startswith("prompt_")  # It rewrites prompts.
+    has_idle_head = model.is_pipeline and component.role is Role.ENCODER and "lm_head" in layers and not writes_text
     traits = Traits(
         quantizable=not sees_images and type(module).__name__ not in _ONLY_COPIED,
         sensitive=frozenset(sensitive) | also_sensitive,
@@ -56,7 +58,8 @@ def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Mod
         matrices=frozenset(matrix for layer in layers.values() for matrix in _matrices(layer)),
         transposed=frozenset(matrix for layer in layers.values() for matrix in _matrices(layer) if matrix.dim() == 2),
         runs_beside="controlnet" in (component.name + type(module).__name__).lower(),
-        head="lm_head" if model.is_pipeline and component.role is Role.ENCODER and "lm_head" in layers else None,
+        writes_text=writes_text,
+        head="lm_head" if has_idle_head else None,
         activations=activation_traits(component),
     )
     if component.role is Role.DIT and model.is_pipeline:

@@ -54,6 +54,7 @@ class Sizer:
             format=_label(main),
             quantized=any(weight.format for weight in sizes),
             runs_beside=group.component.traits.runs_beside,
+            writes_text=group.component.traits.writes_text,
         )
 
     def _sizes(self, weight: Weight) -> tuple[int, int]:

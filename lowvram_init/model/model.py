@@ -153,6 +153,7 @@ class Traits:
     matrices: frozenset[Tensor] = frozenset()  # weights of matmuls in layers that are not linear ones
     transposed: frozenset[Tensor] = frozenset()  # those of them that are [in, out]
     runs_beside: bool = False  # a DiT that runs in each step as well as the main one
+    writes_text: bool = False  # an encoder that runs once for each token of its answer
     side_layers: frozenset[nn.Module] = frozenset()  # a DiT's that only the prompt or the timestep goes through
     head: str | None = None  # a layer whose output pipelines seldom read
     activations: ActivationTraits = field(default_factory=ActivationTraits)

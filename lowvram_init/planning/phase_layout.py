@@ -25,6 +25,7 @@ class GroupSize:
     format: str = ""
     quantized: bool = False
     runs_beside: bool = False
+    writes_text: bool = False
 
 
 class ComponentPhase(NamedTuple):
@@ -104,12 +105,12 @@ class PhaseLayout(NamedTuple):
 def lay_out(running: ComponentPhase, offloaded: Sequence[GroupSize], room: int) -> PhaseLayout:
     """Non-block layers are onloaded whatever the `room`. So are the blocks that fit it, if they run more than once.
 
-    `offloaded` is in the order of offloading.
+    An encoder's run once, unless it writes text. `offloaded` is in the order of offloading.
     """
     own = [item for item in reversed(offloaded) if item.component in running.components]
     onloaded = [item for item in own if item.kind is Kind.NON_BLOCK]
     blocks = [item for item in own if item.kind.streams]
-    if running.phase is Phase.ENCODE:
+    if running.phase is Phase.ENCODE and not any(item.writes_text for item in blocks):
         return PhaseLayout(onloaded, blocks)
     if sum(item.nbytes for item in (*onloaded, *blocks)) <= room:
         return PhaseLayout(onloaded + blocks, [])

@@ -136,14 +136,11 @@ def weights_to_offload(card: CardState, needs: PhaseBytes, limit: int) -> tuple[
 
 
 def onload_budgets(plan: RequestPlan[S], request: Request, card: CardState, load: Plan, displaced: int) -> PhaseBytes:
-    """What each phase may onload. `displaced` bytes of the load's resident weights are off the card.
-
-    An encoder's blocks run only once, but those of a VAE run for each tile.
-    """
+    """What each phase may onload. `displaced` bytes of the load's resident weights are off the card."""
     if load.mode is Mode.LAYERWISE_OFFLOAD:
         return PhaseBytes()
     free = card.free(plan.limit)
-    spare = PhaseBytes(denoise=free - plan.needs.denoise, decode=free - plan.needs.decode)
+    spare = PhaseBytes(*(free - need for need in plan.needs))
     if request != load.request:
         return spare
     growth = usable(card.limits.growth) if card.limits.growth > WAVERING else 0

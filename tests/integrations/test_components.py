@@ -3,10 +3,13 @@
 import json
 import shlex
 
+import diffusers
 import makers
 import pytest
 import torch
+import transformers
 from checkpoints import TOKENS, relative_error
+from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
 from engines import paint_pipeline, stream_everything, without_weights
 from makers import in_turn, llama_cpp_name
 from original_names import to_original
@@ -191,3 +194,52 @@ def test_verify_compares_a_quantized_file_with_the_base_models_own_weights(flux,
     flags = ["--size", "64x64", "--steps", "2", "--json", "--backend", "diffusers", "--out", tmp_path / "a.png"]
     status, out, _ = cli("verify", flux, f"--component=transformer={tmp_path / 'dit.safetensors'}", *flags)
     assert (status, 30 < json.loads(out)["psnr_db"] < 100) == (0, True)
+
+
+@pytest.mark.parametrize(("family", "part"), [("z-image", "x_pad_token"), ("wan", "scale_shift_table")])
+def test_a_gguf_that_dropped_leading_dimensions_of_one_gets_them_back(family, part, families, tmp_path):
+    state = load_file(families[family] / DIT)
+    assert len(state[part]) == 1
+    makers.write_gguf(tmp_path / "dit.gguf", to_original(family, state), {}, shapes="squeezed")
+    options = {"subfolder": "transformer", "device": "cpu"}
+    ours = load(families[family], weights=tmp_path / "dit.gguf", dtype=torch.bfloat16, **options)
+    assert differences(ours, load(families[family], dtype=torch.bfloat16, **options)) == []
+
+
+VAES = {
+    "ldm-vae": lambda: diffusers.AutoencoderKLFlux2(block_out_channels=[8] * 4, norm_num_groups=4),
+    "wan-vae": lambda: diffusers.AutoencoderKLWan(base_dim=4),
+    "wan2.2-vae": lambda: diffusers.AutoencoderKLWan(
+        base_dim=4, decoder_base_dim=8, is_residual=True, in_channels=12, out_channels=12, patch_size=2
+    ),
+}
+
+
+@pytest.mark.parametrize("names", VAES)
+def test_a_vae_loads_under_its_original_names(names, tmp_path):
+    vae = VAES[names]()
+    for parameter in vae.parameters():  # Two norms that changed places would otherwise be equal.
+        torch.nn.init.normal_(parameter)
+    vae.save_config(tmp_path / "vae")
+    original = to_original(names, vae.state_dict())
+    if names == "wan-vae":  # diffusers knows these names, for the published depth.
+        torch.testing.assert_close(convert_wan_vae_to_diffusers(dict(original)), vae.state_dict())
+    save_file(original, tmp_path / "original.safetensors")
+    assert differences(load(tmp_path / "vae", weights=tmp_path / "original.safetensors", device="cpu"), vae) == []
+
+
+def test_gemma_3_loads_from_a_gguf_whose_norms_have_one_added(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = sizes | {"vocab_size": 96, "head_dim": 16, "num_key_value_heads": 1}
+    model = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text, vision_config=sizes | {"image_size": 32}, mm_tokens_per_image=4)
+    )
+    for parameter in model.parameters():
+        parameter.data = torch.randint(-8, 8, parameter.shape) / 16
+    model.save_pretrained(tmp_path / "gemma")
+    state = {name: tensor for name, tensor in model.state_dict().items() if name != "lm_head.weight"}
+    stored = {name: t + name.endswith("norm.weight") for name, t in state.items() if "language_model" in name}
+    makers.write_gguf(tmp_path / "text.gguf", stored, {}, lambda name: llama_cpp_name(name, "gemma3"))
+    save_file({name: t for name, t in state.items() if name not in stored}, tmp_path / "tower.safetensors")
+    ours = load(tmp_path / "gemma", weights=[tmp_path / "text.gguf", tmp_path / "tower.safetensors"], device="cpu")
+    assert differences(ours, model) == []

@@ -3,10 +3,13 @@
 import re
 import shutil
 
+import makers
 import pytest
 import torch
-from checkpoints import edit_json
+from checkpoints import edit_json, relative_error
+from original_names import to_original
 from safetensors.torch import load_file, save_file
+from templates import sdxl
 
 from lowvram_init import CheckpointError, load
 
@@ -55,3 +58,21 @@ def test_a_marked_unet_loads_only_under_a_scheduler_that_agrees(marker, header, 
         load(base, subfolder="unet", weights=file, unused=["v_pred", "ztsnr"])
     edit_json(base / "scheduler/scheduler_config.json", **setting)
     assert torch.equal(load(base, subfolder="unet", weights=file, device="cpu").conv_in.weight, state["conv_in.weight"])
+
+
+def test_a_unet_loads_from_a_gguf_with_recorded_shapes(tmp_path):
+    template = sdxl.write(tmp_path)
+    state = load_file(template.base / UNET)
+    original = to_original("sdxl", state)
+    kinds = {name: "Q8_0" for name, tensor in original.items() if tensor.dim() > 1 and tensor.numel() % 256 == 0}
+    values = makers.write_gguf(tmp_path / "unet.gguf", original, kinds, shapes="recorded")
+    save_file(values, tmp_path / "decoded.safetensors")
+    inputs = torch.randn(1, 4, 8, 8), 500, torch.randn(1, 3, 96)
+    added = {"added_cond_kwargs": {"text_embeds": torch.randn(1, 128), "time_ids": torch.ones(1, 6)}}
+    ours, decoded = (
+        load(template.base, subfolder="unet", weights=tmp_path / name, device="cpu", dtype=torch.float32)
+        for name in ("unet.gguf", "decoded.safetensors")
+    )
+    assert relative_error(ours(*inputs, **added).sample, decoded(*inputs, **added).sample) < 1e-5
+    name = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q.weight"
+    assert ours.state_dict()[name].nbytes == state[name].numel() * 34 // 32

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from lowvram_init.integrations.families import towers
 from lowvram_init.integrations.families.family import Base, Family, register
 from lowvram_init.model.activation_traits import DenoiserTraits, Tensors
 
@@ -22,7 +23,6 @@ _MISTRAL_NAMES = (
     (r"^lm_head\.", "language_model.lm_head."),
     (r"^model\.", ""),
 )
-_VISION = ("vision_tower", "multi_modal_projector")
 
 
 def _read_vae(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
@@ -45,15 +45,8 @@ def _decoder_widths(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[s
 
 def _without_vision_tensors(model: nn.Module, checkpoint: Checkpoint) -> None:
     """vLLM-Omni's Mistral has no vision tower."""
-    for name in [name for name in checkpoint if name.startswith(_VISION)]:
+    for name in [name for name in checkpoint if name.startswith(towers.PARTS)]:
         del checkpoint[name]
-
-
-def _without_a_missing_tower(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """A GGUF has none. References go through the VAE, and only rewriting a prompt from an image needs the tower."""
-    if not any(part in name for name in checkpoint for part in _VISION):
-        for part in _VISION:
-            model.get_submodule("model").add_module(part, None)
 
 
 VAE_FILES = ("flux2vae", "fullencodersmalldecoder")
@@ -82,7 +75,7 @@ register(
         readers=VAE_READERS,
         alterations={
             "MistralEncoderModel": _without_vision_tensors,
-            "Mistral3ForConditionalGeneration": _without_a_missing_tower,
+            "Mistral3ForConditionalGeneration": towers.drop_if_missing,
         },
         config_changes=VAE_CHANGES,
         hidden_states={"Mistral3ForConditionalGeneration": 30, "MistralEncoderModel": 30, "Qwen3ForCausalLM": 27},

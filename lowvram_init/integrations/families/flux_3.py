@@ -23,13 +23,16 @@ register(
         name="FLUX.3",
         pipelines=r"Flux3\w+",
         denoisers=("Flux3Transformer2DModel",),
-        optional_components=("prompt_upsampler",),
         signs=(r"early_stream_modulations\.image\.",),
         bases=(
             Base("black-forest-labs/flux-3-image-klein-base", steps=50, guidance=3.5, shapes={_SECOND_TIME: None}),
             Base("black-forest-labs/flux-3-image-klein", steps=16, guidance=1, shapes={_SECOND_TIME: (3072, 256)}),
         ),
-        file_names={"text_encoder": krea_2.QWEN3_VL_4B_FILES, "vae": flux_2.VAE_FILES},
+        file_names={
+            "text_encoder": krea_2.QWEN3_VL_4B_FILES,
+            "prompt_upsampler": ("*flux3promptupsampler",),
+            "vae": flux_2.VAE_FILES,
+        },
         readers={"Flux3Transformer2DModel": _without_training_heads, **flux_2.VAE_READERS},
         config_changes=flux_2.VAE_CHANGES,
         hidden_states={"Qwen3VLForConditionalGeneration": 32},

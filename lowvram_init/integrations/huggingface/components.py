@@ -14,11 +14,13 @@ from lowvram_init.checkpoint.stored import Rows, StoredTensor
 from lowvram_init.errors import CheckpointError, LowVramError, OptionError, UnsupportedError, first_line
 from lowvram_init.integrations import families
 from lowvram_init.integrations.conventions import RECOMPUTED
+from lowvram_init.integrations.families import towers
 from lowvram_init.integrations.families.renames import renamed
-from lowvram_init.integrations.huggingface import converters, encoder_names
+from lowvram_init.integrations.huggingface import converters, encoder_names, original_names
 from lowvram_init.integrations.huggingface.alterations import alter, families_of, may_alter
 from lowvram_init.integrations.huggingface.loras import LoraSet
 from lowvram_init.integrations.huggingface.markers import apply_markers, without_markers
+from lowvram_init.integrations.huggingface.pipeline_index import PipelineIndex
 from lowvram_init.integrations.huggingface.skeletons import Expected, Shapes, expected_of, skeleton
 from lowvram_init.model.checkpoints import CheckpointSet
 from lowvram_init.planning.options import Lora
@@ -111,6 +113,9 @@ def refuse_unread(checkpoints: CheckpointSet) -> None:
 
 def fitter(repository: Repository, subfolder: str) -> Callable[[Checkpoint], Fit]:
     """A function that tells from a file's header how well it fills this component. It changes no config."""
+    entry = (repository.pipeline_index() or {}).get(subfolder)
+    if isinstance(entry, list) and len(entry) == 3:  # A modular index may point to another repository.
+        _, repository, subfolder, _ = PipelineIndex(repository).part(subfolder)
     target = _target(repository, subfolder)
 
     def fit(tensors: Checkpoint) -> Fit:
@@ -210,9 +215,11 @@ def _models_in(tensors: Checkpoint) -> dict[str, Checkpoint]:
 
 def _readings(tensors: Checkpoint, target: _Target) -> Iterator[Checkpoint]:
     if "_class_name" not in target.config:
-        yield encoder_names.rename(tensors, target.shapes or (), str(target.config.get("model_type")))
+        yield encoder_names.rename(tensors, target.shapes or (), target.config)
         return
-    if converter := converters.find_converter(target.class_name):
+    if own := original_names.unet_names(target.shapes or (), target.config):
+        yield {own.get(name, name): stored.renamed(own.get(name, name)) for name, stored in tensors.items()}
+    elif converter := converters.find_converter(target.class_name):
         # Newer ComfyUI files call FLUX's norm scales weights.
         older = {re.sub(r"(?<=\.norm\.)(query|key)_norm\.weight$", r"\1_norm.scale", n): t for n, t in tensors.items()}
         yield from filter(None, [converters.convert(older, converter, target.config)])
@@ -222,7 +229,8 @@ def _readings(tensors: Checkpoint, target: _Target) -> Iterator[Checkpoint]:
 def _matches(tensors: Checkpoint, target: _Target) -> float:
     """The part of the model that is there."""
     if target.shapes:
-        return sum(t.shape == target.shapes.get(name) for name, t in tensors.items()) / len(target.shapes)
+        counted = {name: own for name, own in target.shapes.items() if not any(part in name for part in towers.PARTS)}
+        return sum(t.shape == counted.get(name) for name, t in tensors.items()) / max(len(counted), 1)
     # The installed diffusers may lack the class.
     if family := families.of_denoiser(target.class_name):
         return float(families.recognise(tensors) is family)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -51,8 +52,19 @@ _OPEN_CLIP = (
     (r"transformer\.resblocks\.(\d+)\.mlp\.c_fc", r"encoder.layers.\1.mlp.fc1"),
     (r"transformer\.resblocks\.(\d+)\.mlp\.c_proj", r"encoder.layers.\1.mlp.fc2"),
 )  # fmt: skip
-# By `model_type`. For other families llama.cpp also permutes rows or shifts norms, which names do not show.
-_GGUF_NAMES = dict.fromkeys(("qwen2", "qwen3", "qwen2_5_vl", "qwen3_vl"), _QWEN) | dict.fromkeys(("t5", "umt5"), _T5)
+# Gemma 3 has two more norms in a layer, and so calls the one before its feed-forward otherwise.
+_GEMMA_3 = (
+    (r"blk\.(\d+)\.post_attention_norm", r"layers.\1.post_attention_layernorm"),
+    (r"blk\.(\d+)\.ffn_norm", r"layers.\1.pre_feedforward_layernorm"),
+    (r"blk\.(\d+)\.post_ffw_norm", r"layers.\1.post_feedforward_layernorm"),
+    *_QWEN,
+)
+# By `model_type`. Only known ones are here, since llama.cpp may change values in ways that names do not show.
+_GGUF_NAMES = {
+    **dict.fromkeys(("qwen2", "qwen3", "qwen2_5_vl", "qwen3_vl", "mistral3"), _QWEN),
+    **dict.fromkeys(("t5", "umt5"), _T5),
+    "gemma3": _GEMMA_3,
+}
 _DEEPSTACK = re.compile(r"(?<=^v\.deepstack\.)\d+")
 
 
@@ -61,14 +73,19 @@ def without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def rename(checkpoint: Checkpoint, expected: Collection[str], model_type: str) -> Checkpoint:
+def rename(checkpoint: Checkpoint, expected: Collection[str], config: Mapping[str, Any]) -> Checkpoint:
     """Tensors that the model does not have keep their own names."""
+    model_type = str(config.get("model_type"))
     known = {without_wrappers(name): name for name in expected}
     known |= {with_input_scale(own): with_input_scale(name) for own, name in known.items() if name.endswith(".weight")}
     renamed: Checkpoint = {}
     rules: Sequence[tuple[str, str]] = _GGUF_NAMES.get(model_type, ())
     if model_type == "clip_text_model" and "model.positional_embedding" in checkpoint:
         checkpoint, rules = _open_clip_layers(checkpoint), _OPEN_CLIP
+    elif model_type == "mistral3":
+        checkpoint = _with_rotary_halves(checkpoint, config.get("text_config", {}).get("head_dim") or 128)
+    elif model_type == "gemma3":
+        checkpoint = _with_norms_less_one(checkpoint)
     for name, stored in _with_vision_parts_joined(checkpoint).items():
         layer, _, leaf = name.rpartition(".")
         spellings = [f"{found.expand(to)}.{leaf}" for rule, to in rules if (found := re.fullmatch(rule, layer))]
@@ -95,6 +112,38 @@ def _open_clip_layers(checkpoint: Checkpoint) -> Checkpoint:
         else:
             tensors[name] = stored
     return tensors
+
+
+def _with_rotary_halves(checkpoint: Checkpoint, head: int) -> Checkpoint:
+    """In Mistral's q and k, llama.cpp keeps the two rows that rotate together side by side. Codes stay codes."""
+
+    def evens_then_odds(rows: torch.Tensor) -> torch.Tensor:
+        return rows.view(-1, head // 2, 2, rows.shape[1]).transpose(1, 2).reshape(rows.shape)
+
+    tensors = dict(checkpoint)
+    for name, stored in checkpoint.items():
+        if (
+            re.fullmatch(r"blk\.\d+\.attn_[qk]\.weight", name)
+            and len(stored.shape) == 2
+            and stored.shape[0] % head == 0
+        ):
+            parts = stored.parts if stored.format else (stored,)
+            moved = [StoredTensor.computed(part.shape, part.dtype, evens_then_odds, part) for part in parts]
+            tensors[name] = (
+                StoredTensor.quantized(name, stored.shape, stored.format, moved) if stored.format else moved[0]
+            )
+    return tensors
+
+
+def _with_norms_less_one(checkpoint: Checkpoint) -> Checkpoint:
+    """Gemma's norms add one to their weights as they run, and llama.cpp stores the sums."""
+    norms = [name for name in checkpoint if re.fullmatch(r"(blk\.\d+\.\w+|output)_norm\.weight", name)]
+    return checkpoint | {
+        name: StoredTensor.computed(
+            checkpoint[name].shape, torch.float32, lambda sums: sums.float() - 1, checkpoint[name]
+        )
+        for name in norms
+    }
 
 
 def _with_vision_parts_joined(checkpoint: Mapping[str, StoredTensor]) -> Checkpoint:

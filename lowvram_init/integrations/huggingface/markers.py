@@ -2,14 +2,14 @@
 
 import inspect
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lowvram_init.checkpoint.files import WeightFile
 from lowvram_init.checkpoint.header import parse_header
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint
 from lowvram_init.checkpoint.suffixes import is_safetensors
-from lowvram_init.errors import CheckpointError
+from lowvram_init.errors import CheckpointError, OptionError
 from lowvram_init.system.log import logger
 
 _SCHEDULER = "scheduler/scheduler_config.json"
@@ -42,7 +42,8 @@ def apply_markers(tensors: Checkpoint, repository: Repository, subfolder: str, c
         path = repository.folder / (setting.file or f"{subfolder}/config.json".lstrip("/"))
         if not path.exists() or repository.read_config(path).get(setting.key) == setting.value:
             continue
-        owner = str(repository.read_json(path).get("_class_name"))
+        in_index = (repository.pipeline_index() or {}).get("scheduler") if setting.file else None
+        owner = str(in_index[1] if in_index else repository.read_json(path).get("_class_name"))
         if (alone and setting.file) or not _takes(owner, setting.key):
             raise CheckpointError(
                 f"{file.path} is marked {marker}, so its images would be wrong under the {owner} of {path}. Use a base "
@@ -51,6 +52,17 @@ def apply_markers(tensors: Checkpoint, repository: Repository, subfolder: str, c
         values = {setting.key: setting.value, **dict(setting.with_it)}
         repository.amend(path, values)
         logger.info("%s is marked %s, so %s gets %s.", file.path.name, marker, owner, json.dumps(values))
+
+
+def refuse_other_scheduler(repository: Repository, scheduler: Any) -> None:
+    """One that the user has built must follow the markers too."""
+    amended = repository.amendments.get(repository.folder / _SCHEDULER, {}) if scheduler is not None else {}
+    for marker, setting in _MARKERS.items():
+        if setting.key in amended and scheduler.config.get(setting.key) != setting.value:
+            raise OptionError(
+                f"The UNet's file is marked {marker}, so its images would be wrong under this scheduler. Build that "
+                f"with {setting.key}={setting.value!r}, or leave it out."
+            )
 
 
 def _markers(tensors: Checkpoint, class_name: str) -> dict[str, WeightFile]:

@@ -48,7 +48,8 @@ def fill(pipeline: Any, parts: Mapping[str, Part], ready: Mapping[str, Any], tru
             options = {"trust_remote_code": trusted} if part.cls.__module__.startswith("transformers.") else {}
             pipeline.register_components(**{name: part.cls.from_pretrained(str(folder), **options)})
     pipeline.register_components(**{name: ready[name] for name in pipeline.component_names if name in ready})
-    pipeline.update_components(**{name: ready[name] for name in ready if name not in pipeline.component_names})
+    settings = ready.keys() & pipeline.config.keys() - {*pipeline.component_names}
+    pipeline.update_components(**{name: ready[name] for name in settings})
     return pipeline
 
 

@@ -21,12 +21,14 @@ from lowvram_init.integrations.huggingface.alterations import families_of
 from lowvram_init.integrations.huggingface.classes import named_class
 from lowvram_init.integrations.huggingface.components import open_checkpoints, refuse_unread
 from lowvram_init.integrations.huggingface.interception import refusing_remote_code
+from lowvram_init.integrations.huggingface.markers import refuse_other_scheduler
 from lowvram_init.integrations.huggingface.models import build_deferred
 from lowvram_init.integrations.huggingface.pipeline_index import Part, PipelineIndex, is_modular
 from lowvram_init.integrations.huggingface.single import role_of
 from lowvram_init.integrations.libraries import Explained, require
 from lowvram_init.model.assembly import BuildContext, Built, assemble
 from lowvram_init.model.checkpoints import CheckpointSet
+from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Model
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.request import Request
@@ -63,14 +65,15 @@ def build(
     given = {name: value for name, value in (given or {}).items() if value is not None or name not in optional}
     named = {*options.components, *given}
     skipped = [name for name in optional if name not in named]
-    empty = modular.empty_pipeline(index, skipped) if is_modular(index.pipeline_class) else None
+    left_out = [*skipped, *(name for name, value in given.items() if value is None and name in index.names())]
+    empty = modular.empty_pipeline(index, left_out) if is_modular(index.pipeline_class) else None
     if empty is None:
         pipeline_class = _with_controlnet(index.pipeline_class) if "controlnet" in named else index.pipeline_class
         taken = inspect.signature(pipeline_class.__init__).parameters.keys() - {"self"}
     else:
         pipeline_class = index.pipeline_class
         taken = {*empty.component_names, *(name for name in empty.config if not name.startswith("_"))}
-    _refuse_unknown(named, taken, pipeline_class)
+    _refuse_unknown(named - {*left_out}, taken, pipeline_class)
     parts = {name: index.part(name) for name in index.names() if name in taken and name not in (*given, *skipped)}
     models = {name: part for name, part in parts.items() if part.is_model}
     checkpoints = _open_checkpoints(repository, models, options, plan_only)
@@ -80,6 +83,7 @@ def build(
             f"{index.path} lists no model that {pipeline_class.__name__} takes. "
             "Download that file again, or give the pipeline_class that it was written for."
         )
+    refuse_other_scheduler(repository, given.get("scheduler"))
     dtypes = _dtypes(dtype, [*models, *given])
     chosen = _variants(variant, models, repository)
     modules: dict[str, nn.Module] = {}
@@ -106,7 +110,9 @@ def build(
                 f"The scheduler or a tokenizer of {repository.folder} cannot be loaded ({first_line(error)}). "
                 "Download its files again."
             ) from error
-    added = tuple(name for name, part in models.items() if part.repository is not repository)
+    # An export keeps the index, and so its pointers to encoders and VAEs in other repositories.
+    elsewhere = [name for name, part in models.items() if part.repository is not repository]
+    added = tuple(name for name in elsewhere if name in named or role_of(models[name].cls) is Role.DIT)
     notes = [f"{name} is left out. To use it, name its source in components." for name in skipped]
     return pipeline, dataclasses.replace(model, added=added).with_notes(*notes)
 

@@ -41,6 +41,7 @@ def shorten(model: nn.Module, checkpoint: Checkpoint, read: Sequence[int]) -> No
             f"{file.path} has {count} of the encoder's {len(layers)} layers, and this pipeline reads the output of "
             f"layer {max(read)}. Use a file that was made for this pipeline, or the whole encoder."
         )
+    _discard(layers[count:])
     del layers[count:]
     text_model.add_module("norm", nn.Identity())
     for name in names.keys() & {_NORM, _HEAD}:
@@ -48,4 +49,12 @@ def shorten(model: nn.Module, checkpoint: Checkpoint, read: Sequence[int]) -> No
     for path in (path for path in modules if without_wrappers(path) == "lm_head"):
         weight = modules[path].get_parameter("weight")
         absent = StoredTensor.absent(_HEAD, weight.shape, file, f"{file.path}, which stops at layer {count},")
+        _discard(modules[path])
         model.set_submodule(path, LazyHead(absent, CPU, weight.dtype))
+
+
+def _discard(part: nn.Module) -> None:
+    """vLLM's parameters keep their layers alive, which would then be taken for parts of the model that need memory."""
+    for layer in part.modules():
+        for name in dict(layer.named_parameters(recurse=False)):
+            delattr(layer, name)
