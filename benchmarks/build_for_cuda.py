@@ -6,14 +6,13 @@ takes two or three minutes.
 """
 
 import argparse
-import multiprocessing
 import sys
 import traceback
 from typing import Any
 
 import rig
 import torch
-from absent_card import AbsentCard
+from absent_card import AbsentCard, for_each_card
 from torch import Tensor, nn
 
 from lowvram_init.checkpoint.repository import Repository
@@ -107,14 +106,7 @@ def build_for(sm: int, repository: Repository) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sm", type=int, nargs="+", default=[86, 89, 120], help="capabilities, without the dot")
-    targets, failed = parser.parse_args().sm, False
-    repository = Repository(rig.full_size("qwen-image-2.1"))
-    for sm in targets:
-        child = multiprocessing.get_context("spawn").Process(target=build_for, args=(sm, repository))
-        child.start()
-        child.join()
-        failed |= child.exitcode != 0
-    return int(failed)
+    return for_each_card(build_for, parser.parse_args().sm, Repository(rig.full_size("qwen-image-2.1")))
 
 
 if __name__ == "__main__":

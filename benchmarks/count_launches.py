@@ -5,12 +5,11 @@ The exit status is 1 if a layer fails to build, or takes more than three launche
 """
 
 import argparse
-import multiprocessing
 import sys
 
 import rig  # noqa: F401 - it puts the rig's modules on the path
 import torch
-from absent_card import AbsentCard
+from absent_card import AbsentCard, for_each_card
 from stored_formats import STORED_FORMATS
 
 from lowvram_init.quant.choice import candidates
@@ -55,15 +54,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", metavar="FORMAT", help=f"default: all of {', '.join(STORED_FORMATS)}")
     parser.add_argument("--sm", type=int, nargs="+", default=[86, 120], help="capabilities, without the dot")
-    args, failed = parser.parse_args(), False
-    for sm in args.sm:
-        child = multiprocessing.get_context("spawn").Process(
-            target=build_for, args=(sm, args.formats or [*STORED_FORMATS])
-        )
-        child.start()
-        child.join()
-        failed |= child.exitcode != 0
-    return int(failed)
+    args = parser.parse_args()
+    return for_each_card(build_for, args.sm, args.formats or [*STORED_FORMATS])
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
 This replaces private parts of PyTorch for the rest of the process, so give each card a process of its own.
 """
 
+import multiprocessing
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -110,6 +111,17 @@ class AbsentCard:
         except Exception as error:  # Triton's front end, its passes and ptxas each have their own types
             return f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}"
         return None
+
+
+def for_each_card(build_for: Callable[..., None], sms: Iterable[int], *arguments: object) -> int:
+    """Calls `build_for(sm, *arguments)` in a new process for each card. The result is 1 if any of them failed."""
+    failed = False
+    for sm in sms:
+        child = multiprocessing.get_context("spawn").Process(target=build_for, args=(sm, *arguments))
+        child.start()
+        child.join()
+        failed |= child.exitcode != 0
+    return int(failed)
 
 
 def _always(answer: object) -> Callable[..., Any]:
