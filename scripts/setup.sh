@@ -17,4 +17,6 @@ echo "Installing PyTorch, vLLM and vLLM-Omni, and compiling their bytecode ..." 
 # vLLM-Omni pins a diffusers that lacks Qwen-Image-2.1, so the test pipelines are written by a newer one.
 echo "Installing a newer diffusers, which writes the test pipelines ..." >&2
 "${install[@]}" --no-deps --target .venv/diffusers-next diffusers==0.43.0
+# DiffSynth's models take the original names of the video families, so the tests use them as oracles.
+"${install[@]}" --no-deps --target .venv/oracles diffsynth==2.1.12
 echo "$wanted" >.venv/installed
