@@ -2,9 +2,11 @@
 
 import collections
 import gc
+import importlib
 import inspect
 import os
 import shutil
+import subprocess
 import sys
 import zlib
 from pathlib import Path
@@ -32,17 +34,21 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# Parameters whose values name a family or a format.
+REPEATS = {"family", "format", "quantization", "dit", "encoder"}
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also repeat the checks for every family and format")
 
 
-def one_family_and_format_each(items):
-    """Of a long test's cases that differ only in `family` or `format`, one. Each test takes another, by its name."""
+def without_repeats(items):
+    """Of a long test's cases that differ only in `REPEATS`, one. Each test takes another, by its name."""
     cases = collections.defaultdict(list)
     for item in items:
         given = item.callspec.params if hasattr(item, "callspec") else {}
         is_long = item.get_closest_marker("slow") or item.get_closest_marker("long")
-        others = {name: value for name, value in given.items() if not (is_long and name in ("family", "format"))}
+        others = {name: value for name, value in given.items() if not (is_long and name in REPEATS)}
         key = (item.path, item.originalname, repr(others)) if others.keys() != given.keys() else item.nodeid
         cases[key].append(item)
     return {alike[zlib.crc32(alike[0].originalname.encode()) % len(alike)] for alike in cases.values()}
@@ -55,7 +61,7 @@ def pytest_collection_modifyitems(config, items):
     """
     if not config.getoption("--all"):
         usual = [item for item in items if not item.get_closest_marker("exhaustive")]
-        kept = one_family_and_format_each(usual)
+        kept = without_repeats(usual)
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]
     slow = {item.path for item in items if item.get_closest_marker("slow")}
@@ -68,6 +74,8 @@ def pytest_collection_finish(session):
         from lowvram_init.integrations import patch_points
 
         patch_points.moved()
+        for module in ("vllm_omni.entrypoints.omni", "lowvram_init.integrations.omni.runner"):
+            importlib.import_module(module)
     gc.collect()
     gc.freeze()
 
@@ -104,6 +112,9 @@ def no_leftovers():
         for method in (qwen.QwenEmbedRope._get_device_freqs, qwen.QwenEmbedRope._compute_video_freqs):
             inspect.getclosurevars(method).nonlocals["cached"].cache_clear()
     gc.collect()
+    # Later collections then skip what this module imported. A model that is frozen might never be freed.
+    if torch.accelerator.memory_allocated() < 2**20:
+        gc.freeze()
 
 
 @pytest.fixture
@@ -174,29 +185,36 @@ def deep_image(deep):
     return image
 
 
-def shared_pipeline(tmp_path_factory, size, *flags):
-    """Qwen-Image-2.1, written once for all workers."""
+@pytest.fixture(scope="session")
+def qwen_image_21(tmp_path_factory):
+    """A folder with three sizes of it, written once for all workers, and by one process, whose imports take longest."""
     own = tmp_path_factory.getbasetemp()
-    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / size
-    with FileLock(folder.with_suffix(".lock")):
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "qwen-image-2.1"
+    script = (
+        "import pathlib, sys; from make_pipeline import write; out = pathlib.Path(sys.argv[1]);"
+        "write(out / 'tiny', 'tiny', blocks=6); write(out / 'small', 'small'); write(out / 'full', 'full', hollow=True)"
+    )
+    with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            server.make_pipeline(folder.with_suffix(".partial"), size, *flags).rename(folder)
+            command = [sys.executable, "-c", script, f"{folder}.partial"]
+            subprocess.run(command, env=server.environment(next_diffusers=True), cwd=RIG, check=True)
+            os.rename(f"{folder}.partial", folder)
     return folder
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    return shared_pipeline(tmp_path_factory, "tiny", "--blocks", "6")
+def tiny(qwen_image_21):
+    return qwen_image_21 / "tiny"
 
 
 @pytest.fixture(scope="session")
-def small(tmp_path_factory):
-    return shared_pipeline(tmp_path_factory, "small")
+def small(qwen_image_21):
+    return qwen_image_21 / "small"
 
 
 @pytest.fixture(scope="session")
-def full(tmp_path_factory):
-    return shared_pipeline(tmp_path_factory, "full", "--hollow")
+def full(qwen_image_21):
+    return qwen_image_21 / "full"
 
 
 @pytest.fixture

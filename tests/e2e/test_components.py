@@ -1,6 +1,5 @@
 """Other people's files and our rotated formats, through vLLM-Omni."""
 
-import json
 import re
 import shutil
 
@@ -11,7 +10,6 @@ from engines import engine, stream_everything, without_weights
 from makers import in_turn, llama_cpp_name
 from original_names import to_original
 from safetensors.torch import load_file, save_file
-from server import Server, image_of
 
 from lowvram_init.cli.probes.images import psnr
 
@@ -57,7 +55,7 @@ def test_every_gguf_type_mixed_within_fused_layers_and_a_gguf_encoder(families, 
     assert_serves(stock_image(base, tmp_path / "stock", values), bare, 50, lowvram={"components": components})
 
 
-def test_the_server_streams_a_gguf_and_rotated_int8_from_their_files(small, tmp_path):
+def test_the_server_streams_a_gguf_and_rotated_int8_from_their_files(small, tmp_path, clean_card, caplog):
     dit = load_file(small / DIT)
     encoder = load_file(small / ENCODER)
     text = {name: tensor for name, tensor in encoder.items() if ".layers." in name}
@@ -66,11 +64,10 @@ def test_the_server_streams_a_gguf_and_rotated_int8_from_their_files(small, tmp_
         DIT: makers.write_gguf(files["transformer"], dit, in_turn(dit, ["Q4_K", "Q6_K", "Q8_0"])),
         ENCODER: makers.write_comfy(files["text_encoder"], encoder, in_turn(text, ["int8-convrot"])),
     }
-    options = json.dumps({"lowvram": {"components": files, "vram": "80MiB", "size": "128x128"}})
-    with Server(small, ["--load-format", "lowvram", "--additional-config", options], 4000, tmp_path) as running:
-        assert running.wait_until_ready(), running.first_error()
-        image = image_of(running.send("128x128"))
-    assert re.search(r"Streamed for 128x128: text_encoder.*each denoising step: [1-9]", running.log)
+    options = {"components": files, "vram": clean_card + 80 * 2**20, "size": "128x128"}
+    with engine(small, lowvram=options, enforce_eager=False) as running:
+        image = running.paint()
+    assert re.search(r"Streamed for 128x128: text_encoder.*each denoising step: [1-9]", caplog.text)
     assert psnr(stock_image(small, tmp_path / "stock", values), image) >= 40
 
 

@@ -55,6 +55,7 @@ def test_the_gpu_checks_run_with_torch_alone_on_the_software_card():
     assert verdicts(output) == ["ok"] * 5 + ["skip"] * 2
 
 
+@pytest.mark.exhaustive  # The next test makes one row of it, for another family.
 def test_the_pipeline_table_is_made_on_the_software_card():
     flags = ["--only", "pipeline", "--small", "--formats", "int8", "--caps", "140MiB", "--seconds", "3600"]
     output = output_of([SCRIPT, *flags], server.environment(card_mib=2000, next_diffusers=True))

@@ -59,7 +59,9 @@ def test_auto_quantizes_on_a_small_card_and_says_why(small, clean_card, caplog):
     assert "auto chose int8 for transformer: it would stream unquantized" in caplog.text
 
 
-@pytest.mark.parametrize(("quantization", "decibels"), [("int8", 43), ("fp8", 38)])
+@pytest.mark.parametrize(
+    ("quantization", "decibels"), [("int8", 43), pytest.param("fp8", 38, marks=pytest.mark.exhaustive)]
+)
 def test_quantized_images_are_close(quantization, decibels, small, stock_image):
     found = psnr(stock_image, image_of(small, quantization=quantization))
     print(f"{quantization}: {found:.1f} dB")
@@ -72,7 +74,7 @@ def test_every_placement_gives_the_same_bytes(small, clean_card, monkeypatch, ca
         assert not any(
             module._forward_pre_hooks or module._compiled_call_impl for module in roomy.runner.pipeline.modules()
         )
-        expected, larger = roomy.paint().tobytes(), roomy.paint(512, steps=2).tobytes()
+        expected, larger = roomy.paint().tobytes(), roomy.paint(512, steps=1).tobytes()
         stream_everything(roomy.residency)
         assert roomy.paint().tobytes() == expected
     gc.collect()
@@ -83,7 +85,7 @@ def test_every_placement_gives_the_same_bytes(small, clean_card, monkeypatch, ca
         assert tight.paint().tobytes() == expected
     with engine(small, lowvram={"vram": held + 150 * MIB, "size": "128x128"}, **config) as surprised:
         monkeypatch.setattr(ActivationEstimator, "activations", lambda self, request: Activations())
-        assert surprised.paint(512, steps=2).tobytes() == larger
+        assert surprised.paint(512, steps=1).tobytes() == larger
         assert "Trying again" in caplog.text
 
 

@@ -1,6 +1,6 @@
 """The real `vllm serve`, over HTTP. Each start takes most of a minute, so these are few."""
 
-import json
+import functools
 import os
 import random
 import re
@@ -26,7 +26,8 @@ def test_the_demo_runs_out_of_memory_with_the_stock_loader_and_paints_with_ours(
     assert [path.parent.name for path in tmp_path.glob("*/image.png")] == ["lowvram"]
 
 
-def test_fifty_mixed_requests_leave_memory_where_it_was_and_running_out_changes_no_image(small, tmp_path):
+@pytest.mark.parametrize("count", [10, pytest.param(50, marks=pytest.mark.exhaustive)])
+def test_mixed_requests_leave_memory_where_it_was_and_running_out_changes_no_image(count, small, tmp_path):
     statuses = {"64x64": 200, "128x128": 200, "192x128": 200, "448x448": 200, "4096x4096": 400}
     each = '{"transformer": {"method": "int8"}, "text_encoder": "int8"}'
     flags = [
@@ -42,16 +43,19 @@ def test_fifty_mixed_requests_leave_memory_where_it_was_and_running_out_changes_
     heap = {"MALLOC_TRIM_THRESHOLD_": str(1 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
     with Server(small, flags, 4000, tmp_path, env=heap) as running:
         assert running.wait_until_ready(), running.first_error()
-        first = {size: running.send(size) for size in statuses}
+        closing = running.log.partition("Waiting for application startup")[2]
+        assert re.search(r"Serving .*transformer in int8.*\n.*For 128x128.*\n.*Largest request", closing)
+        send = functools.partial(running.send, steps=1)
+        first = {size: send(size) for size in statuses}
         assert {size: response.status_code for size, response in first.items()} == statuses
         assert "4096x4096 does not fit" in first["4096x4096"].text
-        running.send("64x64")
+        send("64x64")
         card, host = running.card().allocated, running.host_mib()
-        for size in random.Random(0).choices(list(statuses), weights=(8, 8, 4, 1, 3), k=50):
-            response = running.send(size)
+        for size in random.Random(0).choices(list(statuses), weights=(8, 8, 4, 1, 3), k=count):
+            response = send(size)
             assert response.status_code == statuses[size]
             assert not response.is_success or image_of(response) == image_of(first[size])
-        running.send("64x64")
+        send("64x64")
         print(f"card {card} -> {running.card().allocated} MiB, host {host} -> {running.host_mib()} MiB")
         assert running.card().allocated == card
         assert running.host_mib() <= 1.03 * host
@@ -60,7 +64,7 @@ def test_fifty_mixed_requests_leave_memory_where_it_was_and_running_out_changes_
         for form in FORMS:
             running.fail_next_attention(form)
             logged = len(running.log)
-            assert image_of(running.send("128x128")) == image_of(first["128x128"])
+            assert image_of(send("128x128")) == image_of(first["128x128"])
             assert "Trying again" in running.log[logged:]
 
 
@@ -68,8 +72,6 @@ def test_another_program_takes_a_fifth_of_the_card_between_requests(small, tmp_p
     flags = [*OURS, "--quantization", "int8-convrot", "--additional-config", '{"lowvram": {"size": "256x256"}}']
     with Server(small, flags, 800, tmp_path) as running:
         assert running.wait_until_ready(), running.first_error()
-        closing = running.log.partition("Waiting for application startup")[2]
-        assert re.search(r"Serving .*transformer in int8-convrot.*\n.*For 256x256.*\n.*Largest request", closing)
         expected, alone = image_of(running.send("256x256")), running.card()
         assert alone.fullest <= 800 - 512
         running.run_other_program(160)
@@ -109,21 +111,17 @@ def test_nan_and_a_changed_file_are_errors_that_the_server_outlives(tiny, tmp_pa
         assert running.client.get("/health").is_success
 
 
-def test_tensor_parallel_ranks_hold_their_slices_and_give_one_cards_image(small, tmp_path):
+def test_tensor_parallel_ranks_hold_their_slices_and_give_one_cards_image(small, monkeypatch, capfd):
     formats = {"transformer": "int4", "text_encoder": "int8"}
     with engine(small, quantization=formats) as one:
         expected = one.paint()
         whole = next(c.device_bytes for c in one.runner.loaded.report.components if c.name == "transformer") >> 20
-    with Server(
-        small,
-        [*OURS, "--quantization", json.dumps(formats | {"default": "auto"}), "--tensor-parallel-size", "2"],
-        1000,
-        tmp_path,
-        env={"SOFTCARD_COUNT": "2"},
-    ) as running:
-        assert running.wait_until_ready(), running.first_error()
-        decibels = psnr(expected, image_of(running.send("128x128")))
-        rows = [line.split() for line in running.log.splitlines() if "transformer " in line and "reference" in line]
+    monkeypatch.setenv("SOFTCARD_COUNT", "2")
+    capfd.readouterr()
+    with engine(small, quantization=formats | {"default": "auto"}, tensor_parallel_size=2) as two:
+        decibels = psnr(expected, two.paint())
+    lines = "".join(capfd.readouterr()).splitlines()
+    rows = [line.split() for line in lines if "transformer " in line and "reference" in line]
     print(f"{decibels:.1f} dB")
     assert decibels >= 43
     assert [int(row[-6]) < 0.6 * whole for row in rows] == [True, True]

@@ -31,7 +31,9 @@ def test_a_model_that_fits_loses_nothing(flux, lm):
     assert formats(load(lm, quantization="auto")) == set()
 
 
-@pytest.mark.parametrize(("card", "ram", "format"), [(80, "1GiB", "int8"), (56, "4MiB", "int4")])
+@pytest.mark.parametrize(
+    ("card", "ram", "format"), [(80, "1GiB", "int8"), pytest.param(56, "4MiB", "int4", marks=pytest.mark.exhaustive)]
+)
 def test_a_small_card_gets_8_bits_and_a_small_host_4(card, ram, format, deep, clean_card, caplog):
     options = {"vram": clean_card + card * MIB, "ram": ram, "size": "64x64"}
     pipeline = load_pipeline(deep, quantization={"transformer": "auto"}, **options)

@@ -31,20 +31,20 @@ def beside_the_matmul(layer, x):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q5_K", "Q6_K"])
-def test_a_gguf_layer_on_a_roomy_card_costs_no_more_than_diffusers(kind, tmp_path, card):
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_K", "Q5_K", "Q6_K"])
+def test_a_gguf_layer_on_a_roomy_card_costs_no_more_than_diffusers(format, tmp_path, card):
     from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 
-    name, qtype = "model.layers.0.mlp.down_proj.weight", gguf.GGMLQuantizationType[kind]
+    name, qtype = "model.layers.0.mlp.down_proj.weight", gguf.GGMLQuantizationType[format]
     lm = write_lm(tmp_path / "lm", hidden_size=ROWS, intermediate_size=COLUMNS, num_hidden_layers=1)
     state = {key: value for file in lm.glob("*.safetensors") for key, value in load_file(file).items()}
-    values = makers.write_gguf(tmp_path / "lm.gguf", state, {name: kind})[name]
+    values = makers.write_gguf(tmp_path / "lm.gguf", state, {name: format})[name]
     ours = load(lm, weights=tmp_path / "lm.gguf", dtype=torch.bfloat16).model.layers[0].mlp.down_proj
     theirs = GGUFLinear(COLUMNS, ROWS, compute_dtype=torch.bfloat16, device="meta")
     theirs.weight = GGUFParameter(ours.stored()[0].data.view(torch.uint8), quant_type=qtype)
     x = torch.eye(4, COLUMNS, dtype=torch.bfloat16, device=card)
     (launches, moved), (their_launches, their_bytes) = (beside_the_matmul(layer, x) for layer in (ours, theirs))
-    print(f"{kind}: {launches} launches for {their_launches}, {moved / their_bytes:.2f} of the bytes")
+    print(f"{format}: {launches} launches for {their_launches}, {moved / their_bytes:.2f} of the bytes")
     assert launches <= their_launches + 2
     assert moved <= 1.1 * their_bytes
     assert torch.equal(ours(x).cpu(), values[:, :4].t().bfloat16())

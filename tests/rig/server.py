@@ -54,6 +54,7 @@ class Server:
         self._command = ["vllm", "serve", str(model), "--omni", "--host", "127.0.0.1", *flags]
         self._env = environment(card_mib, hollow) | {"HF_HUB_OFFLINE": "1", "VLLM_LOGGING_COLOR": "0"} | (env or {})
         self._timeout = timeout
+        self._children, self._children_found = [], 0
         out.mkdir(parents=True, exist_ok=True)
         self._log = out / "serve.log"
         self.peaks = {"card_mib": 0, "host_mib": 0, "load_card_mib": None, "load_host_mib": None}
@@ -125,9 +126,15 @@ class Server:
 
     def host_mib(self):
         """Anonymous memory of the server and its children. Pinned memory counts; the software card does not."""
-        family = [self._process, *self._process.children(recursive=True)]
-        statuses = "".join(Path(f"/proc/{process.pid}/status").read_text() for process in family)
+        statuses = "".join(Path(f"/proc/{process}/status").read_text() for process in self._family())
         return sum(map(int, re.findall(r"RssAnon:\s+(\d+)", statuses))) >> 10
+
+    def _family(self):
+        """Finding the children reads all of /proc, so that is done once a second. A child starts far more slowly."""
+        if time.monotonic() > self._children_found + 1 or not all(map(psutil.pid_exists, self._children)):
+            self._children = [child.pid for child in self._process.children(recursive=True)]
+            self._children_found = time.monotonic()
+        return [self._process.pid, *self._children]
 
     def _sample(self):
         with contextlib.suppress(psutil.Error, OSError):
