@@ -12,7 +12,7 @@ import torch
 
 from lowvram_init.integrations.huggingface import pipelines, serving, single
 from lowvram_init.integrations.libraries import Explained
-from lowvram_init.integrations.single_files import open_model
+from lowvram_init.integrations.single_files import open_configs, open_model, with_components
 from lowvram_init.loading.cache import rebuilding_damaged_entries
 from lowvram_init.loading.model_loader import Loader
 from lowvram_init.loading.runtime import RuntimeConfig
@@ -73,6 +73,8 @@ def load(
 def load_pipeline(
     model: Source,
     *,
+    base: Source | None = None,
+    models_dir: Source | None = None,
     components: Mapping[str, Sources] | None = None,
     loras: Loras | None = None,
     quantization: str | Mapping[str, Any] | object | None = None,
@@ -99,6 +101,9 @@ def load_pipeline(
 ) -> Any:
     """Load a diffusers pipeline with as much on the card as fits `vram`, and the rest streamed.
 
+    `model` is a folder, a Hub id or one file of weights. A file takes its configs from `base`, and its encoders and
+    VAE from `models_dir`, which default to its family's repository and to the ComfyUI folder around it.
+
     Other keywords are components, as for `from_pretrained`: each an object, a source of weights, or None. Call the
     result as usual, and leave its placement alone: no `.to()`, and none of diffusers' offload methods.
     """
@@ -108,16 +113,18 @@ def load_pipeline(
     given: dict[str, Any] = {"vram": vram, "ram": ram, "reserve": reserve, "size": size, "loras": loras}
     given |= {"ignore": ignore, "include": include, "unused": unused, "kernel": kernel, "cache_dir": cache_dir}
     given["components"] = {**components, **sources} if isinstance(components, Mapping) else components or sources
+    given |= {"base": base, "models_dir": models_dir}
     options = Options.parse(given | {"watch": watch, "references": references}, quantization)
     options = dataclasses.replace(options, trust_remote_code=trust_remote_code is True)
     runtime = RuntimeConfig(devices.resolve(device))
 
     def attempt() -> Any:
-        repository = open_model(model, revision)
+        repository, file = open_configs(model, revision, options.base)
+        whole = with_components(options, repository, file, settled=objects)
         pipeline, built = pipelines.build(
-            repository, options, torch_dtype or dtype, variant, False, objects, pipeline_class
+            repository, whole, torch_dtype or dtype, variant, False, objects, pipeline_class
         )
-        loader = Loader(built, options, runtime, started)
+        loader = Loader(built, whole, runtime, started)
         return serving.wrap_call(pipeline, built, loader.execute(loader.plan()))
 
     with _hub_access(local_files_only):

@@ -16,6 +16,7 @@ NOT_UPSTREAMS = {
     "data",
     "atexit",
     "repository",
+    "notes",
     "loaded",
     "_lowvram",
     "_parameters",

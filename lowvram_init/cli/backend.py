@@ -40,7 +40,10 @@ def omni_config(target: Target, stock: bool = False) -> dict[str, Any]:
     config["quantization_config"] = entry.in_upstream_form(target.quantization)
     config["trust_remote_code"] = target.options.trust_remote_code
     if not stock:
-        config["additional_config"] = {LOAD_FORMAT: target.given, entry.UTILIZATION_KEY: target.utilization}
+        config["additional_config"] = {
+            LOAD_FORMAT: target.given_for_the_repository,
+            entry.UTILIZATION_KEY: target.utilization,
+        }
     return config
 
 

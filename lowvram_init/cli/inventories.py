@@ -70,6 +70,7 @@ def _subject(target: Target) -> object:
         [target.uses_omni, target.is_pipeline, target.subfolder, target.args.variant, target.dtype, target.offload],
         [options.ignore, options.include, options.unused, options.kernel, options.cache_dir is not None],
         [options.components, [dataclasses.astuple(lora) for lora in options.loras], options.trust_remote_code],
+        repository.notes,
     ]
 
 

@@ -27,7 +27,13 @@ _ABOUT = {
 
 
 def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
+    parser.add_argument("model", metavar="MODEL", help="a safetensors or GGUF file, a folder or a Hub id")
+    parser.add_argument("--base", help="for one file: the folder or Hub id with its configs; default: its family's")
+    parser.add_argument(
+        "--models-dir",
+        metavar="DIR",
+        help="for one file: where its encoders and VAE are; default: the folder around it",
+    )
     parser.add_argument(
         "-q", "--quantization", metavar="Q", help="auto, int8, int8-convrot, fp8, int4, or JSON by component"
     )

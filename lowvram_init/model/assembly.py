@@ -133,6 +133,7 @@ def _as_model(context: BuildContext, built: Built) -> Model:
             components.append(Component("unlisted", Role.OTHER, strays, collect_weights(strays, slices, taken)))
     components = [component for component in components if component.weights]
     notes = [
+        *context.checkpoints.repository.notes,
         *context.audit.notes,
         *_notes([component for component in components if component.name not in built.ready]),
     ]

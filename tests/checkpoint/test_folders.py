@@ -231,7 +231,7 @@ def test_a_bad_checkpoint_is_refused_unread(kind, sharded, reads):
 
 
 def test_a_single_file_is_told_apart(lm):
-    with pytest.raises(CheckpointError, match=r"(?s)single file.*--component text_encoder="):
+    with pytest.raises(CheckpointError, match=r"this is a text encoder.*--component text_encoder="):
         load(lm / WEIGHTS)
     with pytest.raises(CheckpointError, match=r"single file\. Give the folder"):
         load(lm / "config.json")

@@ -8,16 +8,17 @@ import time
 import httpx
 import huggingface_hub
 import makers
+import models_folder
 import pytest
 import torch
 from checkpoints import logits, stock_lm
-from engines import engine
+from engines import engine, paint_pipeline
 from huggingface_hub.utils import _http
 from mock_hub import Hub
 from safetensors.torch import load_file
 from templates import writing
 
-from lowvram_init import BudgetError, CheckpointError, load
+from lowvram_init import BudgetError, CheckpointError, load, load_pipeline
 from lowvram_init.checkpoint.locating import locate
 from lowvram_init.checkpoint.remote import sampling_settings
 from lowvram_init.checkpoint.sources import open_checkpoint
@@ -181,3 +182,40 @@ def test_weights_that_are_not_cached_are_blamed_on_the_connection(hub, cli):
     hub.fault = "down"
     with pytest.raises(CheckpointError, match=r"Could not fetch model\.safetensors.*Check the connection"):
         load("org/model")
+
+
+@pytest.mark.long
+def test_a_file_takes_its_familys_base_and_downloads_only_the_weights_that_are_not_here(
+    hub, families, tmp_path, caplog
+):
+    folder = models_folder.write("z-image", families["z-image"], tmp_path)
+    tune = folder.model.rename(folder.model.with_name("my_tune.safetensors"))
+    shutil.rmtree(folder.models / "vae")
+    hub.folders["Tongyi-MAI/Z-Image-Turbo"] = folder.original
+    for hub.fault, cause in (("gated", "is gated"), ("down", "Check the connection")):
+        with pytest.raises(CheckpointError, match=rf"^[^\n]* is a Z-Image model.*{cause}.*give base \(--base\)[^\n]*$"):
+            load_pipeline(tune)
+    hub.fault = None
+    assert paint_pipeline(load_pipeline(tune)) == paint_pipeline(load_pipeline(folder.original))
+    assert [name for _, name in hub.downloads if "safetensors" in name] == ["vae/diffusion_pytorch_model.safetensors"]
+    assert re.search(r"Base: \S+Z-Image-Turbo, taken as the usual one.*give --base Tongyi-MAI/Z-Image\.", caplog.text)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["diffusers", pytest.param("omni", marks=pytest.mark.slow)])
+def test_a_file_on_the_hub_is_planned_from_its_header_and_brings_its_second_dit(backend, hub, families, tmp_path, cli):
+    folder = models_folder.write("wan", families["wan"], tmp_path)
+    hub.folders |= {"org/files": folder.models, "org/base": folder.original}
+    high, low = (str(folder.files[name].relative_to(folder.models)) for name in ("transformer", "transformer_2"))
+    status, out, _ = cli("plan", f"org/files/{low}", "--base", "org/base", "--backend", backend, "--card", "8GB")
+    assert (status, f"\ntransformer: org/files/{high}\n" in out) == (0, True)
+    assert not [name for _, name in hub.downloads if "safetensors" in name]
+    assert max(hub.requests.values()) <= 4
+    ours = load_pipeline(f"org/files/{low}", base="org/base", device="cpu")
+    for name in ("transformer", "transformer_2"):
+        expected = models_folder.weights_in(folder.original / name)["proj_out.weight"]
+        assert torch.equal(getattr(ours, name).proj_out.weight, expected)
+    assert {name for _, name in hub.downloads if "safetensors" in name and "noise" not in name} == {
+        "text_encoder/model.safetensors",
+        "vae/diffusion_pytorch_model.safetensors",
+    }

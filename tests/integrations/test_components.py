@@ -1,7 +1,6 @@
 """Weights from single files, under whatever names their makers gave them."""
 
 import json
-import shlex
 
 import diffusers
 import makers
@@ -175,17 +174,6 @@ def test_a_tensor_that_the_converter_would_drop_is_not_dropped_in_silence(flux, 
     save_file(state, tmp_path / "tune.safetensors")
     with pytest.raises(CheckpointError, match=r"no place for 'distilled_layer\.weight'"):
         load(flux, subfolder="transformer", weights=tmp_path / "tune.safetensors")
-
-
-def test_a_single_file_as_the_model_gets_the_command_that_works(flux, tmp_path, cli):
-    file = tmp_path / "it's mine.safetensors"
-    save_file(to_original("flux", load_file(flux / DIT)), file)
-    status, _, error = cli("plan", file)
-    words = shlex.split(error.splitlines()[1])
-    assert (status, words[:3]) == (2, ["vllm", "serve", "black-forest-labs/FLUX.1-dev"])
-    assert paint_pipeline(load_pipeline(flux, **json.loads(words[-1])["lowvram"])) == paint_pipeline(
-        load_pipeline(flux)
-    )
 
 
 def test_verify_compares_a_quantized_file_with_the_base_models_own_weights(flux, tmp_path, cli):

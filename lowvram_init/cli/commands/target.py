@@ -5,18 +5,20 @@ from __future__ import annotations
 import argparse
 import copy
 import dataclasses
+import functools
 import importlib.util
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lowvram_init.errors import OptionError
 from lowvram_init.integrations import patch_points
 from lowvram_init.integrations.plugin import LOAD_FORMAT
-from lowvram_init.integrations.single_files import open_model
+from lowvram_init.integrations.single_files import open_configs, with_components
+from lowvram_init.integrations.single_files.opening import refuse_options_for_a_file
 from lowvram_init.planning.options import KEYS, Options
 from lowvram_init.planning.quantization import read_quantization
 from lowvram_init.system.sizes import MIB
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     import torch
 
 OFFLOAD_FLAGS = ("enable_cpu_offload", "enable_layerwise_offload")
+_FOR_THE_SERVER = ("lora_dir", "keep_alive", "prompt_cache")
 
 
 def _components(flags: list[str] | None) -> dict[str, str | list[str]] | None:
@@ -55,7 +58,8 @@ class Target:
     """A command's arguments, checked, with the model's repository opened.
 
     vLLM-Omni builds the model where it is installed and can serve it, and otherwise diffusers does. `given` keeps the
-    options as they were typed, so that the same load can be printed as a command or as a line of Python.
+    options as they were typed, so that the same load can be printed as a command or as a line of Python. Where
+    MODEL is one file, `repository` is its base, and `options` has the sources that were found for its components.
     """
 
     def __init__(self, args: argparse.Namespace) -> None:
@@ -65,15 +69,34 @@ class Target:
         self.given = {key: given[key] for key in KEYS if given.get(key) is not None}
         self.quantization = read_quantization(args.quantization)
         self.utilization = given.get("gpu_memory_utilization")
-        self.options = self._parsed_options()
+        self.given_options = self._parsed_options()
         self.dtype = None if args.dtype is None else _dtype(args.dtype)
         self.offload = {flag: True for flag in OFFLOAD_FLAGS if given.get(flag)}
         self.subfolder = given.get("subfolder") or ""
-        self.repository = open_model(args.model, args.revision)
+        self.repository, self.file = open_configs(args.model, args.revision, self.given_options.base)
+        if self.file is None:
+            refuse_options_for_a_file(self.given_options, args.model)
+        elif self.subfolder:
+            raise OptionError(f"--subfolder is for a pipeline's folder, and {args.model} is one file. Leave it out.")
         indexed = any(name.endswith("model_index.json") for name in self.repository.names())
         self.is_pipeline = not self.subfolder and (indexed or args.backend == "omni")
         self.unserved_class = self._unserved_class()
         self.uses_omni = self._choose_backend()
+
+    @functools.cached_property
+    def _sources(self) -> Mapping[str, tuple[str, ...]]:
+        """They are looked for only when they are needed, since that imports diffusers."""
+        return with_components(self.given_options, self.repository, self.file).components
+
+    @property
+    def options(self) -> Options:
+        return dataclasses.replace(self.given_options, components=self._sources, base=None, models_dir=None)
+
+    @property
+    def given_for_the_repository(self) -> dict[str, Any]:
+        """The keys that load the same model from `repository`."""
+        given = {key: value for key, value in self.given.items() if key not in ("base", "models_dir")}
+        return given | {"components": {name: list(own) for name, own in self._sources.items()}}
 
     def _parsed_options(self) -> Options:
         options = Options.parse(self.given, self.quantization, self.utilization)
@@ -90,7 +113,7 @@ class Target:
             raise OptionError("--backend omni needs vLLM-Omni. Install lowvram-init with its [serve] extra.")
         if args.backend == "omni" and (self.subfolder or args.variant or args.device):
             raise OptionError("--subfolder, --variant and --device are for --backend diffusers.")
-        added = [name for name in self.options.components if not (self.repository.folder / name).is_dir()]
+        added = [name for name in self.given_options.components if not (self.repository.folder / name).is_dir()]
         plain = self.is_pipeline and not args.variant and not args.device and "controlnet" not in added
         omni = args.backend == "omni"
         if args.backend is None:
@@ -107,12 +130,12 @@ class Target:
         """The layers that the old one left out stay out. `include` adds to the option."""
         other = copy.copy(self)
         other.given = dict(self.given)
-        if self.options.ignore:
-            other.given["ignore"] = list(self.options.ignore)
+        if self.given_options.ignore:
+            other.given["ignore"] = list(self.given_options.ignore)
         if include:
-            other.given["include"] = [*self.options.include, *include]
+            other.given["include"] = [*self.given_options.include, *include]
         other.quantization = quantization
-        other.options = other._parsed_options()
+        other.given_options = other._parsed_options()
         return other
 
     def output_file(self, name: str) -> Path:
@@ -126,8 +149,9 @@ class Target:
     def python_line(self, card_budget: int | None) -> str:
         """The `load_pipeline` call that carries out the same load."""
         named = {name: vars(self.args)[name] for name in ("revision", "variant", "dtype", "device")}
-        given = {"quantization": self.quantization, **named, **self.given}
-        if self.options.trust_remote_code:
+        own = {key: value for key, value in self.given.items() if key not in _FOR_THE_SERVER}
+        given = {"quantization": self.quantization, **named, **own}
+        if self.given_options.trust_remote_code:
             given["trust_remote_code"] = True
         if self.utilization is not None and card_budget is not None:  # Python has no such argument
             given["vram"] = f"{card_budget // MIB}MiB"
@@ -137,7 +161,8 @@ class Target:
     def serve_command(self) -> list[str]:
         """The `vllm serve` line that carries out the same load."""
         model, quantization = self.args.model, self.quantization
-        model = str(self.repository.folder) if model.startswith(("~", "-")) else model
+        if model.startswith(("~", "-")):
+            model = str(self.file.path if self.file else self.repository.folder)
         words = ["vllm", "serve", model, "--omni", "--load-format", LOAD_FORMAT]
         if quantization is not None:
             words += ["--quantization", quantization if isinstance(quantization, str) else json.dumps(quantization)]
@@ -146,6 +171,6 @@ class Target:
             if value is not None:
                 words += ["--" + name.replace("_", "-"), str(value)]
         words += ["--" + flag.replace("_", "-") for flag in self.offload]
-        if self.options.trust_remote_code:
+        if self.given_options.trust_remote_code:
             words.append("--trust-remote-code")
         return words + (["--additional-config", json.dumps({LOAD_FORMAT: self.given})] if self.given else [])

@@ -32,7 +32,8 @@ def _painter(target: Target) -> Iterator[tuple[Any, LoadResult, Paint]]:
     args = target.args
     if target.uses_omni:
         backend.import_worker(target)
-        config = backend.omni_config(target, stock=True) | {"additional_config": {"lowvram": target.given}}
+        config = backend.omni_config(target, stock=True)
+        config["additional_config"] = {"lowvram": target.given_for_the_repository}
         config["enforce_eager"] = args.enforce_eager
         config |= {} if target.utilization is None else {"gpu_memory_utilization": target.utilization}
         with in_process.open_engine(target.repository, **config) as (runner, generate):
@@ -49,7 +50,7 @@ def _reference(target: Target) -> Target:
     changes: dict[str, Any] = dict.fromkeys(("quantization", "ignore", "include", "kernel", "cache_dir"))
     changes["enforce_eager"] = True  # its layers are watched one by one
     repository, named = target.repository, target.args.reference
-    if exported.MANIFEST in repository.names():
+    if exported.MANIFEST in repository.names() and not target.file:
         manifest = exported.read_manifest(repository, repository.folder)
         changes |= {
             "model": named or str(manifest.get("source")),
@@ -58,6 +59,9 @@ def _reference(target: Target) -> Target:
         changes |= _merged_flags(manifest, target.args)
     elif not target.options.quantization and target.options.components:
         changes["component"] = None  # a quantized file, against the base model's own weights
+        if target.file:
+            revision = repository.hub.commit if repository.hub else None
+            changes |= {"model": repository.name, "revision": revision, "base": None, "models_dir": None}
     elif not target.options.quantization:
         raise OptionError("verify compares a quantization with the original. Add one, as in --quantization auto.")
     elif named:

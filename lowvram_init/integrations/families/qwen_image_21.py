@@ -31,8 +31,11 @@ register(
         pipelines=r"QwenImage21\w+",
         denoisers=("QwenImage21Transformer2DModel",),
         signs=(r"txt_in\.text_norm\.weight$",),
-        bases=(Base("Qwen/Qwen-Image-2.1", steps=40, guidance=1),),
-        file_names={"text_encoder": ("*qwen*3*vl*",), "vae": ("*qwen*image*2.1*vae*",)},
+        bases=(
+            Base("Qwen/Qwen-Image-2.1", steps=25, guidance=1, file_name=r"^qwen.?image.?2.?1(?!.*turbo)"),
+            Base("Qwen/Qwen-Image-2.1-Turbo", steps=8, guidance=1, file_name="turbo"),
+        ),
+        file_names={"text_encoder": ("qwen3vl8b", "qwen3vl8binstruct"), "vae": ("qwenimage21vae",)},
         converters={"QwenImage21Transformer2DModel": _split_gate_up},
         laid_out_as={"AutoencoderKLQwenImage21": "AutoencoderKLWan"},
         # The gate is as large as the hidden state, and the rotary embedding works in complex float32. Eager on CUDA,

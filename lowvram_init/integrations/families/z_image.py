@@ -11,10 +11,12 @@ register(
         denoisers=("ZImageTransformer2DModel",),
         signs=(r"cap_pad_token$",),
         bases=(
-            Base("Tongyi-MAI/Z-Image-Turbo", steps=8, guidance=1),
-            Base("Tongyi-MAI/Z-Image", steps=30, guidance=4, file_name=r"base|^z.image.(bf16|fp8|q\d)"),
+            Base("Tongyi-MAI/Z-Image-Turbo", steps=8, guidance=1, file_name=r"(?<!de)(?<!de.)turbo"),
+            Base(
+                "Tongyi-MAI/Z-Image", 25, 4, file_name=r"base|de.?turbo|^z.?image.(bf16|f16|fp8|int8|nvfp4|q\d|safet)"
+            ),
         ),
-        file_names={"text_encoder": ("*qwen*3*4b*",), "vae": (*flux_1.VAE_FILES, "*z?image*ae*")},
+        file_names={"text_encoder": ("qwen34b",), "vae": (*flux_1.VAE_FILES, "zimagevae", "zimageae")},
         # The padding is dropped after the encoder. Both halves of the gated layer, the activation and the product
         # are alive together.
         denoiser=DenoiserTraits(2.2, PLAIN_ATTENTION, Tensors(3, 4), joined_tokens=USUAL_PROMPT),

@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -90,6 +90,7 @@ def in_upstream_form(value: Any) -> Any:
 
 
 def _claim(stage: Any, model: str) -> None:
+    from lowvram_init.integrations.omni import served_file
     from lowvram_init.integrations.omni.spelling import refuse_misplaced
     from lowvram_init.planning.options import Options
 
@@ -105,9 +106,12 @@ def _claim(stage: Any, model: str) -> None:
         raise patch_points.refusal([f"a resolved diffusion stage has no {error.name}"]) from error
     if runner not in (None, RUNNER):
         raise UnsupportedError(f"diffusion_model_runner_cls={runner!r} replaces lowvram's runner. Leave one out.")
-    given = {key: value for key, value in extra.items() if key not in (UTILIZATION_KEY, _ORIGINAL_KEY)}
+    given = {
+        key: value for key, value in extra.items() if key not in (UTILIZATION_KEY, _ORIGINAL_KEY, served_file.NOTES_KEY)
+    }
     refuse_misplaced(given, "additional_config", "additional_config")
-    Options.parse(extra.get(LOAD_FORMAT), gpu_memory_utilization=utilization)  # fail before any worker starts
+    options = Options.parse(extra.get(LOAD_FORMAT), gpu_memory_utilization=utilization)  # before any worker starts
+    extra = served_file.stage_config(model, extra, options)
     config.diffusion_model_runner_cls = RUNNER
     config.additional_config = extra | {UTILIZATION_KEY: utilization, _ORIGINAL_KEY: _originals.get(model)}
 
@@ -115,12 +119,15 @@ def _claim(stage: Any, model: str) -> None:
 def open_repository(config: Any) -> "Repository":
     """In a worker: the model that the user named, which `config.model` may only stand in for."""
     from lowvram_init.checkpoint.repository import Repository
+    from lowvram_init.integrations.omni.served_file import NOTES_KEY
 
     if original := config.additional_config.get(_ORIGINAL_KEY):
         repository = Repository(*original)
         config.model = str(repository.readable_folder)  # a worker on another host has its own cache
-        return repository
-    return Repository(config.model, config.revision)
+    else:
+        repository = Repository(config.model, config.revision)
+    repository.notes = tuple(config.additional_config.get(NOTES_KEY, ()))
+    return repository
 
 
 def guard_engine(module: ModuleType) -> None:
@@ -143,16 +150,17 @@ def _guard(cls: Any) -> None:
             raise patch_points.refusal(["the engine no longer resolves its config through resolve_omni_config"])
         # Downloads, and the writing of a cache entry, are part of a stage's start.
         kwargs = {"init_timeout": _DOWNLOAD_SECONDS, "stage_init_timeout": _DOWNLOAD_SECONDS} | kwargs
-        if args:
-            args = (_readable(args[0], kwargs), *args[1:])
-        elif "model" in kwargs:
-            kwargs["model"] = _readable(kwargs["model"], kwargs)
-        try:
-            stock(self, *args, **kwargs)
-        except RuntimeError as error:
-            if isinstance(error.__cause__, LowVramError):  # the engine wraps whatever its thread raised
-                raise error.__cause__ from None
-            raise
+        with _opened(args[0] if args else kwargs.get("model"), kwargs) as model:
+            if args:
+                args = (model, *args[1:])
+            elif "model" in kwargs:
+                kwargs["model"] = model
+            try:
+                stock(self, *args, **kwargs)
+            except RuntimeError as error:
+                if isinstance(error.__cause__, LowVramError):  # the engine wraps whatever its thread raised
+                    raise error.__cause__ from None
+                raise
 
     cls.__init__ = __init__
 
@@ -165,6 +173,33 @@ def _asks_for_lowvram(kwargs: Mapping[str, Any]) -> bool:
     with contextlib.suppress(OSError, TypeError):
         text += "\n" + Path(kwargs.get("deploy_config")).read_text(errors="replace")  # type: ignore[arg-type]
     return any("load_format" in line and LOAD_FORMAT in line.partition("#")[0].lower() for line in text.splitlines())
+
+
+def _opened(model: Any, kwargs: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    if is_our_file(model, kwargs):
+        return serving_file(os.fspath(model), kwargs)
+    return contextlib.nullcontext(None if model is None else _readable(model, kwargs))
+
+
+def is_our_file(model: Any, kwargs: Mapping[str, Any]) -> bool:
+    """With a class's name, upstream opens a single file in its own way."""
+    from lowvram_init.integrations.single_files.model_file import is_model_file
+
+    return bool(model) and _asks_for_lowvram(kwargs) and not kwargs.get("model_class_name") and is_model_file(model)
+
+
+@contextlib.contextmanager
+def serving_file(model: str, kwargs: Mapping[str, Any]) -> Iterator[str]:
+    """Gives the folder to start an engine with."""
+    from lowvram_init.integrations.omni.folder_check import refuse_quantized_components
+    from lowvram_init.integrations.omni.served_file import ServedFile
+
+    file = ServedFile(model, kwargs)
+    base = file.base
+    refuse_quantized_components(base)
+    _originals[file.folder] = [base.name, base.hub.commit] if base.hub else [str(base.folder)]
+    with file.starting():
+        yield file.folder
 
 
 def _readable(model: Any, kwargs: Mapping[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,9 +20,18 @@ from lowvram_init.planning.request import Request
 
 
 def stay_local() -> None:
-    """A command serves nobody: keep vLLM's sockets on loopback, and its usage reporting off."""
+    """Keep vLLM's inner sockets on loopback, and its usage reporting off."""
     for name, value in {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}.items():
         os.environ.setdefault(name, value)
+
+
+def run_command_line(command: list[str]) -> None:
+    """As the `vllm` program would."""
+    stay_local()
+    sys.argv[:] = command
+    from vllm.entrypoints.cli.main import main
+
+    main()
 
 
 def import_worker() -> None:

@@ -35,6 +35,8 @@ PATCH_POINTS: list[tuple[str, str, tuple[str, ...]]] = [
 # Attributes of instances, and names in modules that are slow to import: the file must still have them.
 MENTIONS: dict[str, tuple[str, ...]] = {
     "vllm_omni/entrypoints/omni_base.py": ("init_timeout", "stage_init_timeout"),
+    "vllm_omni/entrypoints/cli/serve.py": ("OmniServeCommand", "validate", "model_tag"),
+    "vllm_omni/entrypoints/openai/api_server.py": ("served_model_name",),
     "vllm_omni/diffusion/hooks/base.py": ("_hook_registry",),
     "vllm_omni/diffusion/offloader/config.py": ("_resolved_diffusion_offload",),
     "vllm_omni/diffusion/models/qwen_image_21/autoencoder_kl_qwenimage21.py": ("_tiled_decode_adaptive",),
