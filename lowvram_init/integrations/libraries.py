@@ -3,19 +3,18 @@
 import contextlib
 import importlib.util
 import shlex
-import string
 import sys
 import traceback
 from collections.abc import Iterator
 from importlib import metadata
 from types import TracebackType
 
-from lowvram_init.errors import LowVramError, UnsupportedError, first_line
+from lowvram_init.errors import UnsupportedError, first_line
 
 # What the [diffusers] extra installs.
 EXTRA = ("diffusers", "ftfy", "imageio", "imageio-ffmpeg", "peft", "protobuf", "sentencepiece", "torchvision")
-# diffusers and transformers do without these until a pipeline needs one, and then raise no ModuleNotFoundError.
-_OPTIONAL = (*(package for package in EXTRA if package != "diffusers"), "scipy", "torchsde")
+# diffusers and transformers do without these until a pipeline needs one.
+OPTIONAL = (*(package for package in EXTRA if package != "diffusers"), "scipy", "torchsde")
 _PINNED_BY_THE_SERVER = ("accelerate", "diffusers", "torch", "torchvision", "transformers")
 # The modules that pip knows by another name.
 _PACKAGES = {
@@ -49,14 +48,17 @@ def require(*packages: str, purpose: str) -> None:
     """Each is pip's name for a library."""
     absent = [package for package in packages if not _is_installed(package)]
     if absent:
-        raise _missing(absent, purpose) from None
+        names, verb = " and ".join(absent), "is" if len(absent) == 1 else "are"
+        message = f"{purpose} needs {names}, which {verb} not installed. {install_advice(*absent)}"
+        raise UnsupportedError(message) from None
 
 
 class Explained(contextlib.ContextDecorator):
     """Inside, a failure for want of a library is an UnsupportedError, however other code has wrapped it.
 
-    The error's chain is read from its root. A library is blamed only if it is not installed and an error names it. An
-    import that fails for another reason is blamed on the library that was being imported. All else passes unchanged.
+    The error's chain is read from its root. A library is blamed only if it is not installed and Python's own error has
+    its name. An import that fails for another reason is blamed on the library that was being imported. All else passes
+    unchanged. Where a library would say in its own words what it lacks, we call `require` first.
     """
 
     def __enter__(self) -> None:
@@ -67,17 +69,11 @@ class Explained(contextlib.ContextDecorator):
             return
         chain = list(_chain(error))
         for link in reversed(chain):
-            absent = _absent(link)
-            if absent:
-                raise _missing(absent, "This") from None
+            package = _named_by(link)
+            if package and package != "lowvram-init":
+                require(package, purpose="This")
         if isinstance(error, ImportError) or _wraps_an_import(error):
             _refuse_broken(chain[-1])
-
-
-def _missing(packages: list[str], purpose: str) -> UnsupportedError:
-    names = " and ".join(packages)
-    verb = "is" if len(packages) == 1 else "are"
-    return UnsupportedError(f"{purpose} needs {names}, which {verb} not installed. {install_advice(*packages)}")
 
 
 def _wraps_an_import(error: Exception) -> bool:
@@ -111,16 +107,11 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ if error.__suppress_context__ else error.__context__
 
 
-def _absent(error: BaseException) -> list[str]:
-    """The libraries that this one error says are not there."""
-    if isinstance(error, ModuleNotFoundError) and error.name:
-        named = [] if error.name in sys.stdlib_module_names else [_package(error.name)]
-    elif isinstance(error, ImportError | NameError | ValueError) and not isinstance(error, LowVramError):
-        words = {word.strip(string.punctuation) for word in str(error).lower().split()}
-        named = [package for package in _OPTIONAL if package in words]
-    else:
-        return []
-    return [package for package in named if package != "lowvram-init" and not _is_installed(package)]
+def _named_by(error: BaseException) -> str | None:
+    """diffusers imports some libraries only if they are there, and then uses them whether they were or not."""
+    if isinstance(error, ModuleNotFoundError) and error.name and error.name not in sys.stdlib_module_names:
+        return _package(error.name)
+    return error.name if isinstance(error, NameError) and error.name in OPTIONAL else None
 
 
 def _package(module: str) -> str:

@@ -96,7 +96,7 @@ def test_a_command_gives_one_message_and_status_2(command, tiny, tmp_path):
     assert (done.returncode, done.stdout) == (2, "")
     assert "Traceback" not in done.stderr
     assert "Loading" not in done.stderr
-    assert done.stderr.count("lowvram: This needs torchvision, which is not installed.") == 1
+    assert len(re.findall(r"lowvram: .* needs torchvision, which is not installed\.", done.stderr)) == 1
 
 
 @pytest.mark.slow
@@ -157,7 +157,8 @@ def test_a_part_of_python_is_not_asked_of_pip():
 @pytest.mark.parametrize(
     "error",
     [
-        ValueError("PEFT backend is required, and peft is installed"),
+        ValueError("It has a word of torchsde in it"),
+        NameError("name 'typo' is not defined", name="typo"),
         ModuleNotFoundError("No module named 'lowvram_init.gone'", name="lowvram_init.gone"),
         CheckpointError("The file is damaged."),
         KeyboardInterrupt(),

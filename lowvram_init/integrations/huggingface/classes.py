@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.errors import CheckpointError, UnsupportedError, first_line
-from lowvram_init.integrations.libraries import Explained, install_advice
+from lowvram_init.integrations.libraries import OPTIONAL, Explained, install_advice, require
 
 # A part of a class's name, and the first release with it. A config may name only the branch that wrote it.
 _SINCE = {"diffusers": {"QwenImage21": "0.43", "Flux3": "0.43"}}
@@ -23,8 +23,9 @@ def find_class(library: str, name: object, named_in: Path, config: Mapping[str, 
     module = importlib.import_module(library)
     found = getattr(module, name, None) if isinstance(name, str) else None
     if isinstance(found, type):
-        if type(found).__name__ == "DummyObject":
-            found()  # it stands in for a class that lacks a library, and raises an ImportError that says which
+        if type(found).__name__ == "DummyObject":  # It stands in for a class that lacks a library.
+            require(*(own for own in vars(found).get("_backends", ()) if own in OPTIONAL), purpose=str(name))
+            found()  # For other libraries, its own ImportError says which.
         return found
     package = library.partition(".")[0]
     version = importlib.import_module(package).__version__

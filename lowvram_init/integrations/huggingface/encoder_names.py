@@ -120,30 +120,22 @@ def _with_rotary_halves(checkpoint: Checkpoint, head: int) -> Checkpoint:
     def evens_then_odds(rows: torch.Tensor) -> torch.Tensor:
         return rows.view(-1, head // 2, 2, rows.shape[1]).transpose(1, 2).reshape(rows.shape)
 
-    tensors = dict(checkpoint)
-    for name, stored in checkpoint.items():
-        if (
-            re.fullmatch(r"blk\.\d+\.attn_[qk]\.weight", name)
-            and len(stored.shape) == 2
-            and stored.shape[0] % head == 0
-        ):
-            parts = stored.parts if stored.format else (stored,)
-            moved = [StoredTensor.computed(part.shape, part.dtype, evens_then_odds, part) for part in parts]
-            tensors[name] = (
-                StoredTensor.quantized(name, stored.shape, stored.format, moved) if stored.format else moved[0]
-            )
-    return tensors
+    def reordered(stored: StoredTensor) -> StoredTensor:
+        if stored.format:
+            return StoredTensor.quantized(stored.name, stored.shape, stored.format, [*map(reordered, stored.parts)])
+        return StoredTensor.computed(stored.shape, stored.dtype, evens_then_odds, stored)
+
+    rotated = {name: t for name, t in checkpoint.items() if re.fullmatch(r"blk\.\d+\.attn_[qk]\.weight", name)}
+    return checkpoint | {name: reordered(t) for name, t in rotated.items() if t.shape[1:] and t.shape[0] % head == 0}
 
 
 def _with_norms_less_one(checkpoint: Checkpoint) -> Checkpoint:
     """Gemma's norms add one to their weights as they run, and llama.cpp stores the sums."""
-    norms = [name for name in checkpoint if re.fullmatch(r"(blk\.\d+\.\w+|output)_norm\.weight", name)]
-    return checkpoint | {
-        name: StoredTensor.computed(
-            checkpoint[name].shape, torch.float32, lambda sums: sums.float() - 1, checkpoint[name]
-        )
-        for name in norms
-    }
+    tensors = dict(checkpoint)
+    for name, stored in checkpoint.items():
+        if re.fullmatch(r"(blk\.\d+\.\w+|output)_norm\.weight", name):
+            tensors[name] = StoredTensor.computed(stored.shape, torch.float32, lambda sums: sums.float() - 1, stored)
+    return tensors
 
 
 def _with_vision_parts_joined(checkpoint: Mapping[str, StoredTensor]) -> Checkpoint:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -104,8 +104,10 @@ def build(
                 pipeline = _standard_pipeline(pipeline_class, index, modules, given)
             else:
                 pipeline = modular.fill(empty, parts, {**modules, **given}, options.trust_remote_code)
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            _require_sentencepiece(repository, given)
+        except (ImportError, OSError, ValueError, TypeError, KeyError) as error:
+            _require_libraries(parts.values())
+            if isinstance(error, ImportError):
+                raise
             raise CheckpointError(
                 f"The scheduler or a tokenizer of {repository.folder} cannot be loaded ({first_line(error)}). "
                 "Download its files again."
@@ -173,11 +175,14 @@ def _no_progress_bar() -> Iterator[None]:
         yield
 
 
-def _require_sentencepiece(repository: Repository, given: Mapping[str, Any]) -> None:
-    """Without it, transformers takes such a vocabulary for tiktoken's, and blames that."""
-    for path in sorted(repository.folder.glob("*/*.model")):
-        if path.parent.name not in given and not path.with_name("tokenizer.json").exists():
-            require("sentencepiece", "protobuf", purpose=str(path))
+def _require_libraries(parts: Iterable[Part]) -> None:
+    """Those that the files of tokenizers and processors call for. transformers blames others where they are missing."""
+    for part in parts:
+        folder, names = part.repository.folder / part.subfolder, part.repository.names(part.subfolder)
+        if any(name.endswith(".model") for name in names) and "tokenizer.json" not in names:
+            require("sentencepiece", "protobuf", purpose=f"The tokenizer in {folder}")
+        if any(name.endswith("processor_config.json") for name in names):
+            require("torchvision", purpose=f"The processor in {folder}")
 
 
 def _with_controlnet(cls: Any) -> Any:

@@ -10,6 +10,7 @@ HUGGINGFACE_MENTIONS: dict[str, tuple[str, ...]] = {
     "torch/_dynamo/eval_frame.py": ("_torchdynamo_orig_callable",),
     "torch/nn/modules/module.py": ("_compiled_call_impl", "_call_impl"),
     "peft/tuners/lora/layer.py": ("merge", "unmerge", "merged_adapters", "lora_variant", "lora_bias"),
+    "diffusers/utils/import_utils.py": ("DummyObject", "_backends"),
     "diffusers/utils/dynamic_modules_utils.py": ("get_class_in_module",),
     "transformers/dynamic_module_utils.py": ("get_class_in_module",),
     "transformers/configuration_utils.py": ("name_or_path", "_attn_implementation", "_experts_implementation"),

@@ -16,7 +16,7 @@ from lowvram_init.errors import UnsupportedError
 from lowvram_init.integrations.attention import fused_attention
 from lowvram_init.integrations.huggingface import peft_fusion
 from lowvram_init.integrations.huggingface.pipeline_state import PipelineState
-from lowvram_init.integrations.libraries import Explained
+from lowvram_init.integrations.libraries import Explained, require
 from lowvram_init.integrations.module_state import is_from_a_library, keeps_state
 from lowvram_init.integrations.request_sizes import read_request
 from lowvram_init.integrations.saver_traits import added_component
@@ -191,6 +191,8 @@ def _adding_an_adapter(method: Any) -> Any:
     @functools.wraps(method)
     @Explained()
     def load_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if method.__name__ == "load_lora_weights":
+            require("peft", purpose=method.__name__)
         requests = self._lowvram.requests
         if requests is None:
             return method(self, *args, **kwargs)
