@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from lowvram_init.adapters.algorithms import Adapter
 from lowvram_init.adapters.algorithms.base import read_shape
 from lowvram_init.adapters.change import adapter_of
-from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.checkpoint.stored import RowChange, StoredTensor
 from lowvram_init.errors import UnsupportedError
-from lowvram_init.model.model import Delta, Model, Weight
+from lowvram_init.model.model import Delta, Model, Weight, WeightSlice
 from lowvram_init.quant.linear import BRANCH, SideAdapter
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """The part of an adapter's change that goes to a weight's rows from `row` on."""
 
     adapter: Adapter
@@ -26,11 +26,28 @@ class _Part(NamedTuple):
     rows: slice
     columns: slice
 
+    @classmethod
+    def of(cls, delta: RowChange, taken: WeightSlice) -> "Part | None":
+        """`delta` changes the source of `taken`."""
+        own = delta.within(taken.source_row, taken.box.rows, taken.box.row)
+        if own is None:
+            return None
+        scaled, rows = adapter_of(own), slice(own.change_row, own.change_row + own.rows)
+        columns = slice(taken.source_column, taken.source_column + taken.box.columns)
+        return cls(scaled.adapter, scaled.strength, own.row, rows, columns)
+
     def shapes(self) -> list[torch.Size]:
         return [factor.shape for factor in self.adapter.factors(self.rows, self.columns, read_shape)]
 
     def factor(self, index: int) -> Tensor:
         return self.adapter.scaled_factors(self.rows, self.columns, self.strength)[index]
+
+
+class Factor(NamedTuple):
+    """A small matrix that is not read yet."""
+
+    shape: Sequence[int]
+    compute: Callable[[], Tensor]
 
 
 def with_branches(model: Model) -> Model:
@@ -46,64 +63,70 @@ def _beside(weight: Weight) -> list[Weight]:
     parts = _parts(weight) if weight.format and weight.is_stored_quantized else []
     if not parts:
         return []
+    refuse_unless_a_layers_matrix(weight)
+    factors, adapters = lay_out(weight.like.shape, parts)
+    for owner in weight.owners.values() if adapters else ():
+        vars(owner)["side_adapters"] = adapters
+    return [_registered(weight, name, factor) for name, factor in factors.items()]
+
+
+def refuse_unless_a_layers_matrix(weight: Weight) -> None:
     if weight.tensor_names[0] != "weight" or weight.like.dim() != 2:
         raise UnsupportedError(
-            f"A LoRA changes {weight.name}, which is stored quantized and is not the weight of a linear layer or an "
+            f"A LoRA changes {weight.name}, which is quantized and is not the weight of a linear layer or an "
             "embedding. Use weights that are not quantized."
         )
+
+
+def _parts(weight: Weight) -> list[Part]:
+    stored = [(taken, taken.source) for taken in weight.slices if isinstance(taken.source, StoredTensor)]
+    return [part for taken, source in stored for delta in source.deltas if (part := Part.of(delta, taken))]
+
+
+def lay_out(
+    shape: Sequence[int], parts: Sequence[Part], prefix: str = "adapter", rank_multiple: int = 1
+) -> tuple[dict[str, Factor], tuple[SideAdapter, ...]]:
+    """The parameters that the layer of a matrix of this `shape` needs, and the adapters outside its branch."""
     # The branch is added last, so it cannot take what a later adapter, such as a DoRA, must multiply.
     is_sum = all(part.adapter.arithmetic.bypass for part in parts)
     low_rank = [part for part in parts if is_sum and part.adapter.is_low_rank]
     others = [part for part in parts if not (is_sum and part.adapter.is_low_rank)]
-    return _branch(weight, low_rank) + _side_adapters(weight, others)
+    factors, adapters = _branch(shape, low_rank, rank_multiple), []
+    for number, part in enumerate(others):
+        own = {
+            f"{prefix}_{number}_{index}": Factor(size, functools.partial(part.factor, index))
+            for index, size in enumerate(part.shapes())
+        }
+        factors |= own
+        rows, columns = (part.rows.start, part.rows.stop), (part.columns.start, part.columns.stop)
+        adapters.append(SideAdapter(part.adapter.arithmetic, tuple(own), part.row, rows, columns))
+    return factors, tuple(adapters)
 
 
-def _parts(weight: Weight) -> list[_Part]:
-    parts = []
-    for part in weight.slices:
-        columns = slice(part.source_column, part.source_column + part.box.columns)
-        for delta in part.source.deltas if isinstance(part.source, StoredTensor) else ():
-            if own := delta.within(part.source_row, part.box.rows, part.box.row):
-                scaled, rows = adapter_of(own), slice(own.change_row, own.change_row + own.rows)
-                parts.append(_Part(scaled.adapter, scaled.strength, own.row, rows, columns))
-    return parts
-
-
-def _branch(weight: Weight, parts: Sequence[_Part]) -> list[Weight]:
+def _branch(shape: Sequence[int], parts: Sequence[Part], rank_multiple: int) -> dict[str, Factor]:
     """All the low-rank changes together take two matmuls."""
     if not parts:
-        return []
-    height, width = weight.like.shape
+        return {}
+    height, width = shape
+    rank = sum(part.shapes()[1][0] for part in parts)
+    padding = -rank % rank_multiple
 
     def down() -> Tensor:
-        return torch.cat([part.factor(1) for part in parts])
+        return nn.functional.pad(torch.cat([part.factor(1) for part in parts]), (0, 0, 0, padding))
 
     def up() -> Tensor:
         ups = [part.factor(0) for part in parts]
         margins = [(0, 0, part.row, height - part.row - len(up)) for part, up in zip(parts, ups, strict=True)]
-        return torch.cat([nn.functional.pad(up, margin) for up, margin in zip(ups, margins, strict=True)], dim=1)
+        joined = torch.cat([nn.functional.pad(up, margin) for up, margin in zip(ups, margins, strict=True)], dim=1)
+        return nn.functional.pad(joined, (0, padding))
 
-    rank = sum(part.shapes()[1][0] for part in parts)
-    return [_registered(weight, BRANCH[0], (rank, width), down), _registered(weight, BRANCH[1], (height, rank), up)]
-
-
-def _side_adapters(weight: Weight, parts: Sequence[_Part]) -> list[Weight]:
-    weights, adapters = [], []
-    for number, part in enumerate(parts):
-        names = []
-        for index, shape in enumerate(part.shapes()):
-            names.append(f"adapter_{number}_{index}")
-            weights.append(_registered(weight, names[-1], shape, functools.partial(part.factor, index)))
-        rows, columns = (part.rows.start, part.rows.stop), (part.columns.start, part.columns.stop)
-        adapters.append(SideAdapter(part.adapter.arithmetic, tuple(names), part.row, rows, columns))
-    for owner in weight.owners.values() if adapters else ():
-        vars(owner)["side_adapters"] = tuple(adapters)
-    return weights
+    return {BRANCH[0]: Factor((rank + padding, width), down), BRANCH[1]: Factor((height, rank + padding), up)}
 
 
-def _registered(weight: Weight, name: str, shape: Sequence[int], compute: Callable[[], Tensor]) -> Weight:
-    parameter = nn.Parameter(weight.like.new_empty(shape), requires_grad=False)
+def _registered(weight: Weight, name: str, factor: Factor) -> Weight:
+    parameter = nn.Parameter(weight.like.new_empty(factor.shape), requires_grad=False)
     for owner in weight.owners.values():
         owner.register_parameter(name, parameter)
     # No cache entry holds it, so it needs no fingerprint of its own.
-    return Weight(f"{weight.path}.{name}", parameter, weight.owners, [], deltas=(Delta(compute, fingerprint=""),))
+    delta = Delta(factor.compute, fingerprint="")
+    return Weight(f"{weight.path}.{name}", parameter, weight.owners, [], deltas=(delta,))

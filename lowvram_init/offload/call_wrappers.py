@@ -18,13 +18,17 @@ Wrapper = Callable[..., Any]  # It takes the call that it wraps, and then that c
 
 
 class _WrappedCall:
-    """One module's wrappers. The streaming one is innermost, and may come or go while an outer one repeats the call."""
+    """One module's wrappers. The streaming one may come or go while an outer one repeats the call.
+
+    The inner ones run beneath it, and so find the module's weights on the card.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.compiled: Callable[..., Any] | None = module._compiled_call_impl
         self.streaming: Wrapper | None = None
         self.outer: list[Wrapper] = []
+        self.inner: list[Wrapper] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call: Callable[..., Any] = self._inner
@@ -34,12 +38,14 @@ class _WrappedCall:
 
     def _inner(self, *args: Any, **kwargs: Any) -> Any:
         call = self.compiled or self.module._call_impl
+        for wrapper in self.inner:
+            call = functools.partial(wrapper, call)
         if self.streaming is None:
             return call(*args, **kwargs)
         return self.streaming(call, *args, **kwargs)
 
     def remove_if_empty(self) -> None:
-        if self.streaming is None and not self.outer:
+        if self.streaming is None and not self.outer and not self.inner:
             vars(self.module)["_compiled_call_impl"] = self.compiled
             del vars(self.module)["compile"]
 
@@ -57,14 +63,15 @@ def _wrapped_call(module: nn.Module) -> _WrappedCall:
 
 
 @contextlib.contextmanager
-def wrapping(module: nn.Module, wrapper: Wrapper) -> Iterator[None]:
+def wrapping(module: nn.Module, wrapper: Wrapper, is_inner: bool = False) -> Iterator[None]:
     """A compiled caller may skip this wrapper, or trace it."""
     wrapped = _wrapped_call(module)
-    wrapped.outer.append(wrapper)
+    wrappers = wrapped.inner if is_inner else wrapped.outer
+    wrappers.append(wrapper)
     try:
         yield
     finally:
-        wrapped.outer.remove(wrapper)
+        wrappers.remove(wrapper)
         wrapped.remove_if_empty()
 
 

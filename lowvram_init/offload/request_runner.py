@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ from lowvram_init.system.sizes import mib
 T = TypeVar("T")
 _OUTSIDE_RETRIES = 3
 _REMEMBERED = 256
+_NOTHING = PhaseBytes()
 _NO_RESTART_MARGIN = 1.25  # on the estimate, where a request cannot start again
 
 
@@ -45,6 +47,7 @@ class Job:
     added: Sequence[Component] = ()  # These were put into the pipeline after the load.
     is_typical: bool = True  # A warm-up has no real prompt, and compiles, so it corrects no estimate.
     is_alone: bool = True  # One rank cannot repeat a call without the others.
+    adapters: PhaseBytes = _NOTHING  # what its own adapters take of the card, beside its activations
 
 
 @dataclass
@@ -84,7 +87,8 @@ class RequestRunner:
         self._load, self._savers = load, savers
         self._phases, self._budget, self._workspace = phases, budget, workspace
         self._corrections = Corrections()
-        self._learned: dict[Request, tuple[RequestPlan[MemorySaver], int]] = {}  # each with the usual limit of its time
+        # By a request and its adapters' bytes, each with the usual limit of its time.
+        self._learned: dict[tuple[Request, PhaseBytes], tuple[RequestPlan[MemorySaver], int]] = {}
         self._steps: _Run | None = None
         residency.host_allocations = workspace.spill.held
 
@@ -147,8 +151,10 @@ class RequestRunner:
     def _start(self, job: Job, demand: Demand[MemorySaver], margin: float) -> _Run:
         self._budget.clear()
         card = self._budget.read()
-        learned = self._recall(job.request, card)
+        learned = self._recall(job, card)
         plan = request_plan.plan_request(demand, card, self._load, self._corrections, learned, margin)
+        if learned is None:
+            plan = dataclasses.replace(plan, needs=PhaseBytes(*map(operator.add, plan.needs, job.adapters)))
         if self._steps is not None:  # What an earlier step has spilled must still be onloaded.
             names = {saver.name for saver in plan.savers}
             kept = [s for s in self._steps.plan.savers if s.effect is Effect.NONE and s.name not in names]
@@ -208,7 +214,7 @@ class RequestRunner:
             run.plan = plan
             run.retries += 1
             if failure.outside is None:
-                self._remember(run.job.request, plan, card)
+                self._remember(run.job, plan, card)
             self._fit(run, in_flight)
             if has_other_savers:
                 self._apply_savers(run)
@@ -236,7 +242,7 @@ class RequestRunner:
         demand = run.demand if run.job.is_alone else dataclasses.replace(run.demand, savers=run.plan.savers)
         plan = request_plan.with_more_savers(run.plan, demand, card, phase)
         if plan is None:
-            self._learned.pop(run.job.request, None)
+            self._learned.pop((run.job.request, run.job.adapters), None)
             raise request_plan.too_large(run.demand, card, self._load, phase, run.plan.limit)
         return plan
 
@@ -246,27 +252,27 @@ class RequestRunner:
         plan = request_plan.with_the_same_pixels(run.plan, card, usage.phase, usage.weights)
         plan = plan or self._with_more_savers(run, card)
         plan = request_plan.with_all_memory(plan, card, usage.phase, max(plan.limit, card.limits.usual))
-        self._remember(run.job.request, plan, card)
+        self._remember(run.job, plan, card)
         raise BudgetError(
             f"A request for {run.job.request} ran out of memory to {usage.phase}. Repeating the work could have "
             "changed the image, as with a step cache, a callback, step execution or several ranks. More memory is now "
             "set aside for this size: send the same request again."
         )
 
-    def _remember(self, request: Request, plan: RequestPlan[MemorySaver], card: CardState) -> None:
+    def _remember(self, job: Job, plan: RequestPlan[MemorySaver], card: CardState) -> None:
         if len(self._learned) >= _REMEMBERED:
             self._learned.clear()
-        self._learned[request] = plan, card.limits.usual
+        self._learned[job.request, job.adapters] = plan, card.limits.usual
 
-    def _recall(self, request: Request, card: CardState) -> RequestPlan[MemorySaver] | None:
+    def _recall(self, job: Job, card: CardState) -> RequestPlan[MemorySaver] | None:
         """What was learned while another program crowded the card must not change pixels once that has gone."""
-        plan, limit = self._learned.get(request, (None, 0))
+        plan, limit = self._learned.get((job.request, job.adapters), (None, 0))
         return plan if card.limits.usual <= limit + request_plan.WAVERING else None
 
     def _review(self, run: _Run) -> None:
         self._budget.clear()
         request, usage = run.job.request, self._phases.usage
-        if run.job.is_typical and not run.retries:
+        if run.job.is_typical and not run.retries and not any(run.job.adapters):
             estimate = run.demand.estimate(run.plan.savers)
             for phase in set(Phase) - usage.refused:
                 if phase in usage.peaks:
@@ -284,7 +290,7 @@ class RequestRunner:
         card, plan = self._budget.read(), run.plan
         for phase in usage.refused:
             plan = request_plan.with_fewer_weights(plan, card, phase, 0) or plan
-        self._remember(request, plan, card)
+        self._remember(run.job, plan, card)
 
     def _moved(self) -> Counter[str]:
         """The bytes that have been copied to the card, by component."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -50,6 +51,7 @@ class Residency:
         self.prefetcher = prefetcher
         self.groups = offload_order
         self.host_allocations: Mapping[Any, int] = {}  # what else takes of `host_spare` just now, with its bytes
+        self.host_taken = 0  # of `host_spare`, by a request's adapters
         self._planned_resident = self._in(State.RESIDENT)
         self._host_spare = host_spare
         self._sequences = list(zip(sequences, looping or [False] * len(sequences), strict=True))
@@ -84,7 +86,7 @@ class Residency:
 
     @property
     def host_spare(self) -> int:
-        return self._host_spare - sum(group.host_cost for group in self._displaced())
+        return self._host_spare - self.host_taken - sum(group.host_cost for group in self._displaced())
 
     @property
     def displaced_bytes(self) -> int:
@@ -94,9 +96,9 @@ class Residency:
     def is_running(self) -> bool:
         return bool(self._running)
 
-    def offloadable(self) -> Iterator[OffloadGroup]:
-        """The resident groups, in order, as far as they fit the host."""
-        spare = self.host_spare - sum(self.host_allocations.values())
+    def offloadable(self, host: int = sys.maxsize) -> Iterator[OffloadGroup]:
+        """The resident groups, in order, as far as they fit the host's budget, and `host` bytes."""
+        spare = max(0, min(host, self.host_spare - sum(self.host_allocations.values())))
         for group in self._idle(State.RESIDENT):
             if group.host_cost <= spare:
                 spare -= group.host_cost
@@ -105,14 +107,14 @@ class Residency:
     def offloadable_bytes(self) -> int:
         return sum(group.nbytes for group in (*self._idle(State.FETCHED), *self.offloadable()))
 
-    def offload(self, size: int) -> bool:
+    def offload(self, size: int, host: int = sys.maxsize) -> bool:
         """Free `size` bytes of the card, or as many as possible. Says whether anything moved."""
         if size <= 0 or not self.offloadable_bytes():
             return False
         with self._lock, devices.profiled("offload"):
             try:
                 size -= self._offload_fetched()
-                for group in list(self.offloadable()):
+                for group in list(self.offloadable(host)):
                     if size <= 0:
                         break
                     group.offload()
@@ -283,6 +285,7 @@ class Residency:
 
     def _fill_state_dict(self, group: OffloadGroup, module: nn.Module, state: Any, prefix: str, metadata: Any) -> None:
         self._saving.discard(group)
+        group.host_version += 1  # The caller may write to what it gets.
         indexes = {tensor: index for index, tensor in enumerate(group.tensors)} if group.offloaded else {}
         for name, parameter in module.named_parameters(remove_duplicate=False):
             if parameter in indexes and state.get(prefix + name) is not parameter:  # With `keep_vars`, it is.

@@ -76,6 +76,7 @@ class OffloadGroup:
         self.state = State.RESIDENT
         self.pinned = self.direct = False
         self.on_use: Callable[[OffloadGroup, str], bool] = never_fetched
+        self.host_version = 0  # It rises whenever the copy off the card may get other values.
         self._digests: list[object] = []  # of the tensors on the card, where a copy off it may still be good
         self._buffer: tuple[Tensor, object] | None = None  # that it was onloaded into, and its state then
         self._shared = shared or placeholders.Placeholders(device)
@@ -167,7 +168,7 @@ class OffloadGroup:
         else:
             copies = [torch.empty_like(like, device=self.device) for like in self._likes]
             fill([_flat(copy) for copy in copies])
-        self._digests = _digests(copies) if needs_digests else []
+        self._digests = digests_of(copies) if needs_digests else []
         for tensor, copy in zip(self.tensors, copies, strict=True):
             placeholders.set_values(tensor, copy)
 
@@ -178,13 +179,14 @@ class OffloadGroup:
                 return
             self.stored = [None] * len(self.stored)
         elif self._digests:
-            now = _digests(self.tensors)
+            now = digests_of(self.tensors)
             if self.segments and now == self._digests:
                 return
             for index, (before, after) in enumerate(zip(self._digests, now, strict=True)):
                 if before != after:
                     self.stored[index] = None
         was_pinned = self.pinned
+        self.host_version += 1
         self._measure()  # A cast or a resize changes the layout.
         triples = zip(self.tensors, self._likes, self.stored, strict=True)
         self._keep([stored or _on_host(tensor, like) for tensor, like, stored in triples])
@@ -192,7 +194,7 @@ class OffloadGroup:
             self.pin()
 
     def _state_in(self, buffer: Tensor) -> object:
-        return _digests([buffer]), [(tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in self.tensors]
+        return digests_of([buffer]), [(tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in self.tensors]
 
     def pin(self) -> bool:
         """Repack into pinned memory."""
@@ -242,7 +244,7 @@ class OffloadGroup:
 def note_unchanged(groups: Iterable[OffloadGroup]) -> None:
     """Groups on the card that still equal their files can leave with no copy. One wait for the card covers all."""
     mappable = [group for group in groups if not group.offloaded and any(group.stored)]
-    digests = iter(_digests([tensor for group in mappable for tensor in group.tensors]) if mappable else ())
+    digests = iter(digests_of([tensor for group in mappable for tensor in group.tensors]) if mappable else ())
     for group in mappable:
         group._digests = list(itertools.islice(digests, len(group.tensors)))
 
@@ -262,7 +264,7 @@ def _on_host(tensor: Tensor, like: Tensor) -> Tensor:
     return copy
 
 
-def _digests(tensors: Sequence[Tensor]) -> list[object]:
+def digests_of(tensors: Sequence[Tensor]) -> list[object]:
     """Values that change when a tensor does. Its version counter would miss a write through `.data`."""
     sums = torch.stack([_weighted_sums(tensor.data) for tensor in tensors]).tolist()
     return [(tensor.shape, tensor.dtype, own) for tensor, own in zip(tensors, sums, strict=True)]

@@ -1,7 +1,7 @@
 """Layers whose weights are held in a format."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -30,6 +30,7 @@ class QuantizedParameter(NamedTuple):
 # Each takes a weight or an input, an adapter's factors, and the rows and columns of the change that those are for.
 Merge = Callable[[Tensor, Sequence[Tensor], slice, slice], Tensor]
 Bypass = Merge
+Parameters = Mapping[str, Tensor | None]
 
 
 class Arithmetic(NamedTuple):
@@ -52,8 +53,8 @@ class SideAdapter(NamedTuple):
     def end(self) -> int:
         return self.row + self.rows[1] - self.rows[0]
 
-    def run(self, function: Merge, values: Tensor, layer: nn.Module) -> Tensor:
-        factors = [cast(Tensor, layer._parameters[name]).to(values.dtype) for name in self.names]
+    def run(self, function: Merge, values: Tensor, parameters: Parameters) -> Tensor:
+        factors = [cast(Tensor, parameters[name]).to(values.dtype) for name in self.names]
         return function(values, factors, slice(*self.rows), slice(*self.columns))
 
 
@@ -65,20 +66,27 @@ def run_linear(layer: nn.Module, kernel: Kernel, stored: Sequence[Tensor], x: Te
     """A quantized layer's output, with all that runs beside its weight."""
     adapters = side_adapters(layer)
     if any(adapter.arithmetic.bypass is None for adapter in adapters):
-        weight = _with_side_adapters(kernel.format.decode_layer(stored, x.shape[-1], x.dtype), layer)
-        output = F.linear(x, weight, bias)
+        weight = kernel.format.decode_layer(stored, x.shape[-1], x.dtype)
+        output = F.linear(x, _with_side_adapters(weight, adapters, layer._parameters), bias)
     else:
         output = kernel.run(x, stored, bias)
         for adapter in adapters:
-            change = adapter.run(cast(Bypass, adapter.arithmetic.bypass), x, layer)
+            change = adapter.run(cast(Bypass, adapter.arithmetic.bypass), x, layer._parameters)
             output = output + F.pad(change, (adapter.row, output.shape[-1] - adapter.end))
     down, up = (layer._parameters.get(name) for name in BRANCH)
     return output if down is None or up is None else output + F.linear(F.linear(x, down.to(x.dtype)), up.to(x.dtype))
 
 
-def _with_side_adapters(weight: Tensor, layer: nn.Module) -> Tensor:
-    for adapter in side_adapters(layer):
-        changed = adapter.run(adapter.arithmetic.merge, weight[adapter.row : adapter.end], layer)
+def with_adapters(weight: Tensor, adapters: Sequence[SideAdapter], parameters: Parameters) -> Tensor:
+    """A matrix with these adapters merged into it, and then the branch, if that is among the `parameters`."""
+    weight = _with_side_adapters(weight, adapters, parameters)
+    down, up = (parameters.get(name) for name in BRANCH)
+    return weight if down is None or up is None else torch.addmm(weight, up.to(weight.dtype), down.to(weight.dtype))
+
+
+def _with_side_adapters(weight: Tensor, adapters: Sequence[SideAdapter], parameters: Parameters) -> Tensor:
+    for adapter in adapters:
+        changed = adapter.run(adapter.arithmetic.merge, weight[adapter.row : adapter.end], parameters)
         if len(changed) < len(weight):
             changed = torch.cat([weight[: adapter.row], changed, weight[adapter.end :]])
         weight = changed
@@ -115,10 +123,7 @@ class QuantizedLayer(nn.Module):
     def _decoded(self, name: str) -> Tensor:
         kernel, _, like, is_transposed = self.quantized[name]
         values = kernel.format.decode_layer(self.stored(name), like.shape[-1], like.dtype).view(like.shape)
-        values = _with_side_adapters(values, self)
-        down, up = (self._parameters.get(own) for own in BRANCH)
-        if down is not None and up is not None:
-            values = values + up.to(like.dtype) @ down.to(like.dtype)
+        values = with_adapters(values, side_adapters(self), self._parameters)
         return values.T if is_transposed else values
 
     def _lazily_decoded(self, name: str) -> Tensor:

@@ -1,7 +1,8 @@
 """Replace an attribute of another library for the length of a `with` block."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -14,14 +15,19 @@ def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-@contextlib.contextmanager
-def shadowed(instance: object, name: str, value: object) -> Iterator[None]:
+def shadowed(instance: object, name: str, value: object) -> contextlib.AbstractContextManager[None]:
     """For one instance, whether the attribute is its own or its class's."""
-    own = vars(instance)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
+    return entries_replaced(vars(instance), {name: value})
+
+
+@contextlib.contextmanager
+def entries_replaced(table: MutableMapping[str, Any], entries: Mapping[str, object]) -> Iterator[None]:
+    """Those that the table had keep their places in its order."""
+    before = {name: table[name] for name in entries if name in table}
     try:
+        table.update(entries)
         yield
     finally:
-        own.pop(name, None)
-        own.update(before)
+        for name in entries.keys() - before.keys():
+            table.pop(name, None)
+        table.update(before)

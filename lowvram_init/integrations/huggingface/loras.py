@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lowvram_init.adapters.change import ScaledAdapter, adapter_of, are_copies
 from lowvram_init.adapters.file import AdapterFile, Entry, refuse_non_finite
+from lowvram_init.checkpoint.files import WeightFile
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint
 from lowvram_init.checkpoint.stored import RowChange, Rows, StoredTensor
@@ -54,15 +55,25 @@ class LoraSet:
         self._loras = [MatchedLora(lora, self._configs, lora.component or main) for lora in loras]
         self._plan_only = plan_only
 
+    @property
+    def files(self) -> list[WeightFile]:
+        return [lora.file for lora in self._loras]
+
     def apply(self, subfolder: str, checkpoint: Checkpoint) -> Checkpoint:
+        return self.match(subfolder, checkpoint)[0]
+
+    def match(self, subfolder: str, checkpoint: Checkpoint) -> tuple[Checkpoint, Deltas]:
+        """The changed checkpoint, and the changes."""
         shapes = {name: tensor.shape for name, tensor in checkpoint.items() if not tensor.is_absent}
         names = LayerNames(shapes, self._configs.get(subfolder, {}))
         changed = dict(checkpoint)
+        found: Deltas = {}
         for lora in self._loras:
             for name, deltas in lora.match(subfolder, names, changed).items():
+                found.setdefault(name, []).extend(deltas)
                 for delta in deltas:
                     changed[name] = changed[name].plus(delta)
-        return changed
+        return changed, found
 
     def refuse_unapplied(self) -> None:
         for lora in self._loras:
@@ -81,6 +92,10 @@ class MatchedLora:
         self._matched: dict[Entry, Deltas] = {}
         self._causes: dict[Entry, str] = {}
         self._copies: list[_Copy] = []
+
+    @property
+    def file(self) -> WeightFile:
+        return self._file.file
 
     def match(self, component: str, names: LayerNames, tensors: Mapping[str, StoredTensor]) -> Deltas:
         """Its changes to one component's `tensors`. What does not fit is kept for `refuse_misfits`."""
