@@ -14,6 +14,7 @@ _NAMED_ENCODER = re.compile(r"text_encoders\.([^.]+)\.")
 # The first whose pattern a flattened key has counts.
 _FAMILIES = {
     "FLUX.2": r"stream_modulation|to_qkv_mlp_proj|ff_(context_)?linear_(in|out)",
+    "FLUX.1": r"(double|single)_blocks_\d+_((img|txt)_mod|modulation)_|single_transformer_blocks_\d+_(proj_mlp|norm_)",
     "FLUX.1 or FLUX.2": r"(double|single)_blocks_\d|single_transformer_blocks_\d",
     "SDXL or Stable Diffusion": r"(input|output|down|up)_blocks_\d|(middle|mid)_block_",
     "Stable Diffusion 3": r"joint_blocks_\d",
