@@ -69,6 +69,7 @@ def latents(pipeline, seed=0, **arguments):
     pipeline.set_progress_bar_config(disable=True)
     usual = {"prompt": "a fox", "height": 32, "width": 32, "num_inference_steps": 1, "max_sequence_length": 8}
     arguments = usual | {"output_type": "latent", "generator": torch.Generator().manual_seed(seed)} | arguments
+    arguments = {name: value for name, value in arguments.items() if value is not None}
     return pipeline(**arguments, return_dict=False)[0].float().cpu()
 
 

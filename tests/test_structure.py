@@ -19,6 +19,8 @@ NOT_UPSTREAMS = {
     "notes",
     "loaded",
     "_lowvram",
+    "_lowvram_prompts",
+    "_version",
     "_parameters",
     "_replace",
     "_asdict",

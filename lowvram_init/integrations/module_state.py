@@ -1,5 +1,7 @@
 """Which modules may remember something from one call to the next, so that calling them twice is not safe."""
 
+import functools
+
 from torch import nn
 
 # The layers of these keep nothing but tables that they can compute again. Their step caches replace `forward`.
@@ -21,3 +23,11 @@ def keeps_state(module: nn.Module) -> bool:
     forward = vars(module).get("forward", stock)
     forward = getattr(forward, "_torchdynamo_orig_callable", forward)
     return getattr(forward, "__func__", forward) is not stock
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    """Whether calling it runs a hook of the user's, be that on this module or on all."""
+    everywhere = nn.modules.module
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    hooks += [*everywhere._global_forward_pre_hooks.values(), *everywhere._global_forward_hooks.values()]
+    return not all(is_from_a_library(hook.func if isinstance(hook, functools.partial) else hook) for hook in hooks)

@@ -38,6 +38,7 @@ from lowvram_init.planning import explain
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.plan import Place, Plan
 from lowvram_init.system import allocator, host_memory
+from lowvram_init.system.device import CPU
 from lowvram_init.system.folders import user_cache
 from lowvram_init.system.log import ByteProgress, logger
 from lowvram_init.system.out_of_memory import is_out_of_memory
@@ -56,6 +57,7 @@ class LoadResult:
     cap: allocator.Cap
     loaded_model: LoadedModel
     watch: Watch
+    options: Options
 
 
 class Loader:
@@ -86,6 +88,9 @@ class Loader:
             kernels = choose_kernels(model, self.options.kernel, self._device, streams, planned.decode_scratch)
         with phase("pin"):
             placements, pinning = place_weights(planned, self._device)
+        if self.options.keep_alive is not None:  # Weights will be read again, and a mere `touch` must not stop that.
+            for file in _files_of(model):
+                file.keep_checksums()
         errors, host_peak = self._read_weights(planned, placements)
         allocator.release_workspaces(self._device)
         components = report_components(model, placements, kernels)
@@ -100,7 +105,7 @@ class Loader:
             components, *peaks, time.perf_counter() - self._started, worst_losses(model, errors), model.notes
         )
         logger.info("%s", report)
-        return LoadResult(self._device, planned.plan, report, requests, cap, loaded_model, watch)
+        return LoadResult(self._device, planned.plan, report, requests, cap, loaded_model, watch, self.options)
 
     def _prepare_card(self, planned: LoadPlan, cap: allocator.Cap) -> int:
         """Offload idle models as far as this one needs. Gives what the process holds besides, and cannot offload."""
@@ -154,7 +159,8 @@ class Loader:
         if planned.estimator is None or plan.budget.card is None:
             cap.lift()
             return LoadedModel(self._device, fixed_bytes), None
-        tensors = {weight: _held_tensors(placement) for weight, placement in placements.items()}
+        will_idle = self.options.keep_alive is not None
+        tensors = {weight: _held_tensors(placement, will_idle) for weight, placement in placements.items()}
         groups = make_groups(plan, planned.sizes, self._device, tensors, pinning)
         residency = make_residency(plan, groups, self._device)
         loaded_model = LoadedModel(self._device, fixed_bytes, residency)
@@ -225,11 +231,15 @@ def _files_of(model: Model) -> list[WeightFile]:
     return sorted({file for source in sources for file in source.files()}, key=lambda file: file.path)
 
 
-def _held_tensors(placement: WeightPlacement) -> list[HeldTensor]:
-    """Leaving the card drops the bytes of a file that is best mapped. Others are mapped only where the plan says so."""
+def _held_tensors(placement: WeightPlacement, will_idle: bool) -> list[HeldTensor]:
+    """Leaving the card drops the bytes of a file that is best mapped, and under `keep_alive` those of any file.
+
+    Others are mapped only where the plan says so.
+    """
     tensors = final_tensors(placement.weight)
     ranges = file_ranges(placement.weight) + [None] * len(tensors)  # torchao's have more tensors, and no ranges
+    is_dropped = placement.mapped or (will_idle and placement.device != CPU)
     return [
-        HeldTensor(tensor, found if found and (placement.mapped or found.file.best_mapped) else None)
+        HeldTensor(tensor, found if found and (is_dropped or found.file.best_mapped) else None)
         for tensor, found in zip(tensors, ranges, strict=False)
     ]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -32,9 +32,10 @@ class Watch:
         # Weakly, or a component that the user removes from the pipeline would never be freed.
         self._parts = [(c.name, c.role, weakref.ref(c.module)) for c in model.components]
 
-    def modules(self) -> set[nn.Module]:
+    def modules(self, roles: Container[Role] = tuple(Role)) -> set[nn.Module]:
         """The components of the load that are still alive."""
-        return {module for _, _, reference in self._parts if (module := reference()) is not None}
+        modules = (reference() for _, role, reference in self._parts if role in roles)
+        return {module for module in modules if module is not None}
 
     def check_files(self) -> None:
         for file in self.files:

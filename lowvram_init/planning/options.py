@@ -17,7 +17,7 @@ from lowvram_init.system.sizes import parse_size
 
 KEYS = (
     "vram", "ram", "reserve", "size", "ignore", "include", "unused", "kernel", "cache_dir", "components", "loras",
-    "watch", "references", "base", "models_dir", "lora_dir", "keep_alive",
+    "watch", "references", "base", "models_dir", "lora_dir", "keep_alive", "prompt_cache",
 )  # fmt: skip
 
 
@@ -39,10 +39,10 @@ class Lora:
 
 def _loras(value: object, unused: tuple[str, ...]) -> tuple[Lora, ...]:
     entries = value if isinstance(value, list | tuple) else [value]
-    return tuple(replace(_lora(entry), unused=unused) for entry in entries)
+    return tuple(replace(parse_lora(entry), unused=unused) for entry in entries)
 
 
-def _lora(value: object) -> Lora:
+def parse_lora(value: object) -> Lora:
     entry: dict[str, Any] = dict(value) if isinstance(value, Mapping) else {"path": value}
     path, scale, component = entry.pop("path", None), entry.pop("scale", 1), entry.pop("component", None)
     try:
@@ -111,6 +111,7 @@ class Options:
     models_dir: Path | None = None
     lora_dir: Path | None = None
     keep_alive: float | None = None
+    prompt_cache: bool = True
     trust_remote_code: bool = False  # It is no key, since vLLM has a flag of its own for it.
 
     def requests(self, usual: Sequence[Request]) -> list[Request]:
@@ -135,8 +136,9 @@ class Options:
         for key in ("kernel", "cache_dir", "base", "models_dir", "lora_dir"):
             if key in values and not (isinstance(values[key], str | os.PathLike) and str(values[key]).strip()):
                 raise OptionError(f"{key}={values[key]!r} must be a non-empty string.")
-        if not isinstance(values.get("watch", True), bool):
-            raise OptionError(f"watch={values['watch']!r} must be true or false, with no quotes.")
+        for key in ("watch", "prompt_cache"):
+            if not isinstance(values.get(key, True), bool):
+                raise OptionError(f"{key}={values[key]!r} must be true or false, with no quotes.")
         parsed = Quantization.parse(quantization)
         unused = parse_patterns(values.get("unused"), "unused")
         return cls(
@@ -159,4 +161,5 @@ class Options:
             models_dir=_folder(values.get("models_dir")),
             lora_dir=_folder(values.get("lora_dir")),
             keep_alive=_keep_alive(values["keep_alive"]) if "keep_alive" in values else None,
+            prompt_cache=values.get("prompt_cache", True),
         )

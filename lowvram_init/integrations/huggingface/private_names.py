@@ -8,7 +8,10 @@ HUGGINGFACE_MENTIONS: dict[str, tuple[str, ...]] = {
         "register_modules", "from_pipe", "_reset_stateful_cache", "maybe_raise_or_warn",
     ),
     "torch/_dynamo/eval_frame.py": ("_torchdynamo_orig_callable",),
-    "torch/nn/modules/module.py": ("_compiled_call_impl", "_call_impl"),
+    "torch/nn/modules/module.py": (
+        "_compiled_call_impl", "_call_impl", "_forward_hooks", "_forward_pre_hooks", "_global_forward_hooks",
+        "_global_forward_pre_hooks",
+    ),
     "peft/tuners/lora/layer.py": ("merge", "unmerge", "merged_adapters", "lora_variant", "lora_bias"),
     "diffusers/utils/import_utils.py": ("DummyObject", "_backends"),
     "diffusers/utils/dynamic_modules_utils.py": ("get_class_in_module",),

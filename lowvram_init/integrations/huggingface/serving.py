@@ -14,10 +14,11 @@ from torch.utils._pytree import tree_leaves
 
 from lowvram_init.errors import UnsupportedError
 from lowvram_init.integrations.attention import fused_attention
-from lowvram_init.integrations.huggingface import peft_fusion
+from lowvram_init.integrations.huggingface import modular, peft_fusion
 from lowvram_init.integrations.huggingface.pipeline_state import PipelineState
 from lowvram_init.integrations.libraries import Explained, require
 from lowvram_init.integrations.module_state import is_from_a_library, keeps_state
+from lowvram_init.integrations.prompt_cache import PromptCache
 from lowvram_init.integrations.request_sizes import read_request
 from lowvram_init.integrations.saver_traits import added_component
 from lowvram_init.loading.model_loader import LoadResult
@@ -91,6 +92,7 @@ def _refuse_saving(*args: object, **kwargs: object) -> NoReturn:
 
 def _adopt(pipeline: Any, loaded: LoadResult) -> None:
     pipeline._lowvram = loaded  # on the instance: a class lives until the collector runs, and would keep the weights
+    pipeline._lowvram_prompts = PromptCache(loaded)
     if not isinstance(pipeline, _Served):
         pipeline.__class__ = _served_class(pipeline.__class__)
 
@@ -107,7 +109,8 @@ def _served_class(base: Any) -> type:
         bound = inspect.signature(base.__call__).bind(self, *args, **kwargs)
         bound.apply_defaults()
         loaded: LoadResult = self._lowvram
-        request = read_request(bound.arguments, loaded.plan.request or Request(1024, 1024), self)
+        arguments = modular.call_arguments(self, bound.arguments)
+        request = read_request(arguments, loaded.plan.request or Request(1024, 1024), self)
 
         with loaded_models.LOCK:  # The scheduler is shared, and so may the generator be, whose state is taken next.
             added = _place_added(self)
@@ -128,9 +131,10 @@ def _served_class(base: Any) -> type:
                 has_callback = any(map(callable, tree_leaves((args, kwargs))))
                 return is_from_a_library(base.__call__) and not has_callback and snapshot.is_unchanged()
 
-            if loaded.requests is None:
-                return attempt()
-            return loaded.requests.serve(Job(request, keeps_state, added), attempt, rewind)
+            with self._lowvram_prompts.request(self):
+                if loaded.requests is None:
+                    return attempt()
+                return loaded.requests.serve(Job(request, keeps_state, added), attempt, rewind)
 
     @functools.wraps(base.to)
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -174,7 +178,7 @@ def _place_added(pipeline: Any) -> list[Component]:
     own = loaded.watch.modules()
     added = []
     for name in pipeline.config:
-        module = getattr(pipeline, name, None) if not name.startswith("_") else None
+        module = vars(pipeline).get(name)
         if not isinstance(module, nn.Module) or module in own or not own.isdisjoint(module.children()):
             continue
         added.append(added_component(name, module))
