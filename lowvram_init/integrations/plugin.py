@@ -7,6 +7,7 @@ from types import ModuleType
 import wrapt
 
 LOAD_FORMAT = "lowvram"
+ANY_MODEL = "*"  # With this among its --served-model-name, a server of ours answers to every name.
 
 
 def _register_loader(module: ModuleType) -> None:
@@ -33,6 +34,18 @@ def _register_formats(module: ModuleType) -> None:
     methods.register_formats(module)
 
 
+def _wrap_diffusion_engine(module: ModuleType) -> None:
+    from lowvram_init.integrations.omni import hooks
+
+    hooks.wrap_diffusion_engine(module)
+
+
+def _wrap_api_server(module: ModuleType) -> None:
+    from lowvram_init.integrations.omni import hooks
+
+    hooks.wrap_api_server(module)
+
+
 def check_command_line() -> None:
     """Called as one of vLLM's platform plugins, which load first. Returning None means "not a platform"."""
     if sys.argv[1:2] == ["serve"]:
@@ -47,6 +60,8 @@ def register() -> None:
     wrapt.register_post_import_hook(_register_loader, "vllm.model_executor.model_loader")
     wrapt.register_post_import_hook(_wrap_resolver, "vllm_omni.config.resolver")
     wrapt.register_post_import_hook(_register_formats, "vllm_omni.quantization.factory")
+    wrapt.register_post_import_hook(_wrap_diffusion_engine, "vllm_omni.diffusion.diffusion_engine")
+    wrapt.register_post_import_hook(_wrap_api_server, "vllm_omni.entrypoints.openai.api_server")
     # The public classes are the least likely to move, so they are where a moved patch point is noticed.
     wrapt.register_post_import_hook(_guard_engine, "vllm_omni.entrypoints.omni")
     wrapt.register_post_import_hook(_guard_engine, "vllm_omni.entrypoints.async_omni")

@@ -23,9 +23,12 @@ from lowvram_init.integrations import patch_points
 from lowvram_init.integrations.attention import fused_attention
 from lowvram_init.integrations.huggingface.components import open_checkpoints
 from lowvram_init.integrations.module_state import keeps_state
-from lowvram_init.integrations.omni import closing, distilled_lora, entry, graphs, settings, sleep
+from lowvram_init.integrations.omni import closing, distilled_lora, entry, graphs, settings
 from lowvram_init.integrations.omni.build import build, move_tables
 from lowvram_init.integrations.omni.linears import QuantizeLater
+from lowvram_init.integrations.omni.progress import Progress
+from lowvram_init.integrations.omni.request_scope import RequestScope
+from lowvram_init.integrations.omni.sleep import Sleep
 from lowvram_init.integrations.request_sizes import read_request
 from lowvram_init.loading.cache import rebuilding_damaged_entries
 from lowvram_init.loading.model_loader import Loader, LoadResult
@@ -38,7 +41,7 @@ from lowvram_init.offload.request_runner import Job
 from lowvram_init.offload.snapshot import CallSnapshot
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.quantization import Quantization
-from lowvram_init.planning.request import Request
+from lowvram_init.planning.request import PhaseBytes, Request
 from lowvram_init.system.log import logger
 from lowvram_init.system.patching import patched
 
@@ -59,8 +62,11 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         super().__init__(vllm_config=vllm_config, od_config=od_config, device=device)
         self.repository: Repository | None = None  # set it where the config's model is only a folder of links
         self.loaded: LoadResult | None = None
-        self._steps: dict[str, Request] = {}
+        self._steps: dict[str, Any] = {}  # the requests that are being run in steps
         self._findings: Findings = {}  # of the steps since a request last finished
+        self._progress: Progress
+        self._scope: RequestScope
+        self._sleep: Sleep | None = None
         self.live.add(self)
 
     def prepare(
@@ -115,26 +121,48 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         try:
             with patched(upstream, "DiffusersPipelineLoader", lambda *args, **kwargs: loader):
                 super().load_model(None, load_format, custom_pipeline_name, initialize_lora)
-            if loader.model is None:
+            if loader.planned is None or self.loaded is None:
                 raise patch_points.refusal(["the runner no longer loads through DiffusersPipelineLoader"])
         except BaseException:
             if self.loaded is not None:
                 self.loaded.cap.lift()
             self.pipeline = self.loaded = None
             raise
-        closing.announce(loader.closing_lines)
-        if self.od_config.enable_sleep_mode and memory_pool_context_fn is not None:
-            sleep.attach(getattr(memory_pool_context_fn, "__self__"))  # noqa: B009
+        planned, loaded = loader.planned, self.loaded
+        self._progress = Progress(self.od_config, self.pipeline, planned.model, self.device)
+        self._scope = RequestScope(self.pipeline, planned, loaded, self.prompt_embed_cache)
+        if loaded.requests is not None and memory_pool_context_fn is not None:
+            worker = getattr(memory_pool_context_fn, "__self__")  # noqa: B009
+            self._sleep = Sleep(worker, loaded.requests, self._scope, self._progress)
+        closing.announce(closing.lines(planned, loaded.plan) + (self._sleep.warnings() if self._sleep else []))
 
     def _execute_request_list(self, reqs: list[Any], **kwargs: Any) -> Any:
+        if self.loaded is None or not reqs:
+            return super()._execute_request_list(reqs, **kwargs)
         is_typical = not all(req.is_dummy_run() for req in reqs)
 
         def attempt() -> Any:
-            with self._watched({}, outputs=is_typical):
-                return super(LowVramRunner, self)._execute_request_list(reqs, **kwargs)
+            steps = reqs[0].sampling_params.num_inference_steps
+            with self._progress.following(len(reqs), steps), self._watched({}, outputs=is_typical):
+                output = super(LowVramRunner, self)._execute_request_list(reqs, **kwargs)
+            if all(one.result.aborted for one in output.runner_outputs):
+                raise _CancelledError(output)
+            return output
 
+        self._progress.show_running(len(reqs))
+        try:
+            adapters = self._scope.select(reqs[0])
+            with self._scope.entered(encodes=is_typical):
+                return self._serve(reqs, attempt, adapters, is_typical)
+        except _CancelledError as cancelled:
+            logger.info("Stopped after step %s, since the client has gone.", self._progress)
+            return cancelled.args[0]
+        finally:
+            self._progress.show_idle()
+
+    def _serve(self, reqs: list[Any], attempt: Callable[[], Any], adapters: PhaseBytes, is_typical: bool) -> Any:
         requests = self.loaded.requests if self.loaded else None
-        if requests is None or not reqs:
+        if requests is None:
             return attempt()
         for req in reqs:
             if req.is_dummy_run():
@@ -148,13 +176,12 @@ class LowVramRunner(upstream.DiffusionModelRunner):
             snapshot.rewind()
             return self.cache_backend is None
 
-        job = self._job([self._request(req) for req in reqs], is_typical=is_typical)
         with _as_a_bad_request():
-            return requests.serve(job, attempt, rewind)
+            return requests.serve(self._job(reqs, adapters, is_typical), attempt, rewind)
 
-    def _job(self, requests: Sequence[Request], is_typical: bool = True) -> Job:
-        is_alone = (self.od_config.num_gpus or 1) == 1
-        return Job(_together(requests), keeps_state, is_typical=is_typical, is_alone=is_alone)
+    def _job(self, reqs: Sequence[Any], adapters: PhaseBytes, is_typical: bool = True) -> Job:
+        request, is_alone = _together([self._request(req) for req in reqs]), (self.od_config.num_gpus or 1) == 1
+        return Job(request, keeps_state, is_typical=is_typical, is_alone=is_alone, adapters=adapters)
 
     def _shrink_warm_up(self, params: Any) -> None:
         """Upstream's 512x512 would stop the start where only a smaller size was planned for, and fits."""
@@ -163,26 +190,36 @@ class LowVramRunner(upstream.DiffusionModelRunner):
             params.width, params.height = planned.width, planned.height
 
     def execute_stepwise(self, scheduler_output: Any) -> Any:
-        requests = self.loaded.requests if self.loaded else None
-        self._steps |= {new.req.request_id: self._request(new.req) for new in scheduler_output.scheduled_new_reqs}
-        if not self._steps:
+        # A request that cannot run in steps comes back through `_execute_request_list`.
+        new = {one.request_id: one.req for one in scheduler_output.scheduled_new_reqs if one.req.use_step_execution}
+        self._steps |= new
+        scheduled = [self._steps[name] for name in scheduler_output.scheduled_request_ids if name in self._steps]
+        if self.loaded is None or not self._steps:
             return super().execute_stepwise(scheduler_output)
+        requests = self.loaded.requests
 
         def step() -> Any:
             with self._watched(self._findings, is_over=lambda: not self._steps.keys() <= self.state_cache.keys()):
                 return super(LowVramRunner, self).execute_stepwise(scheduler_output)
 
         try:
-            if requests is None:
+            if not scheduled:
                 return step()
-            with _as_a_bad_request():
-                return requests.serve_step(self._job(list(self._steps.values())), step)
+            state = self.state_cache.get(scheduled[0].request_id)
+            steps = state.total_steps if state else scheduled[0].sampling_params.num_inference_steps
+            self._progress.show_running(len(scheduled), state.step_index + 1 if state else 1, steps)
+            adapters = self._scope.select(scheduled[0])
+            with self._scope.entered(encodes=bool(new)), _as_a_bad_request():
+                return (
+                    requests.serve_step(self._job(list(self._steps.values()), adapters), step) if requests else step()
+                )
         finally:
-            self._steps = {name: request for name, request in self._steps.items() if name in self.state_cache}
+            self._steps = {name: req for name, req in self._steps.items() if name in self.state_cache}
             if not self._steps:
                 self._findings.clear()
                 if requests is not None:
                     requests.finish()
+                self._progress.show_idle()
 
     @contextlib.contextmanager
     def _watched(
@@ -198,8 +235,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
                 self.loaded.watch.judge(findings)
         except (NonFiniteError, CheckpointError) as error:
             logger.error("%s", error)
-            self.clear_prompt_embed_cache()  # or the next request with this prompt would get the bad embedding
-            getattr(self.pipeline, "_prompt_embedding_cache", {}).clear()
+            self._scope.forget_prompts()  # or the next request with this prompt would get the bad embedding
             raise
 
     def _request(self, req: Any) -> Request:
@@ -226,13 +262,16 @@ def _together(requests: Sequence[Request]) -> Request:
     return dataclasses.replace(largest, images=sum(request.images for request in requests))
 
 
+class _CancelledError(Exception):
+    """Carries a stopped request's output past the review of its peaks, which would be too low."""
+
+
 class _Loader:
     """Takes the place of upstream's loader during one `load_model`."""
 
     def __init__(self, runner: LowVramRunner) -> None:
         self._runner = runner
-        self.model: Model | None = None
-        self.closing_lines: list[str] = []
+        self.planned: LoadPlan | None = None
 
     def load_model(self, load_format: str, custom_pipeline_name: str | None, **placement: Any) -> Any:
         runner = self._runner
@@ -242,7 +281,7 @@ class _Loader:
             return pipeline, planned, load.execute(planned)
 
         pipeline, planned, runner.loaded = rebuilding_damaged_entries(attempt)
-        self.model, self.closing_lines = planned.model, closing.lines(planned, runner.loaded.plan)
+        self.planned = planned
         move_tables(pipeline, runner.device)
         for module in pipeline.modules():
             method = getattr(module, "quant_method", None)

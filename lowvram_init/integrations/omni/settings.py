@@ -1,5 +1,6 @@
 """Read lowvram's options off a diffusion stage's config, and refuse the features that cannot work."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -71,7 +72,8 @@ def read_options(config: Any) -> Options:
     # One that was detected in the checkpoint is refused there, by its file's name.
     quantization = None if config.quantization_config_is_auto_detected else _spec(config.quantization_config)
     extra = config.additional_config
-    return Options.parse(extra.get(LOAD_FORMAT), quantization, extra.get(UTILIZATION_KEY))
+    options = Options.parse(extra.get(LOAD_FORMAT), quantization, extra.get(UTILIZATION_KEY))
+    return dataclasses.replace(options, trust_remote_code=bool(config.trust_remote_code))
 
 
 def _first_ranks(formats: Mapping[str, str]) -> Mapping[str, str]:

@@ -1,0 +1,1 @@
+"""What a server of ours adds to vLLM-Omni's HTTP routes."""
