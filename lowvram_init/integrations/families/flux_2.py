@@ -11,8 +11,6 @@ from lowvram_init.integrations.families.family import Base, Family, register
 from lowvram_init.model.activation_traits import DenoiserTraits, Tensors
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from lowvram_init.checkpoint.sources import Checkpoint
 
 _TEXT_IN = r"(^|\.)(txt_in|context_embedder)\.weight$"
@@ -43,10 +41,17 @@ def _decoder_widths(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[s
     return {"decoder_block_out_channels": own} if can_build and own != usual else {}
 
 
-def _without_vision_tensors(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """vLLM-Omni's Mistral has no vision tower."""
+def _alter_omni_mistral(model: Any, checkpoint: Checkpoint) -> None:
+    """It has no vision tower. A plain embedding is looked up on the host, where vLLM's would take 1.25 GiB of card."""
+    from torch import nn
+
     for name in [name for name in checkpoint if name.startswith(towers.PARTS)]:
         del checkpoint[name]
+    text = model.language_model.model
+    sharded = text.embed_tokens
+    if sharded.tp_size == 1:
+        text.embed_tokens = nn.Embedding(model.vocab_size, model.hidden_size, dtype=sharded.weight.dtype)
+        del sharded.weight  # It would keep its layer alive, as a part of the model that needs memory.
 
 
 VAE_FILES = ("flux2vae", "fullencodersmalldecoder")
@@ -74,12 +79,13 @@ register(
         laid_out_as={"AutoencoderKLFlux2": "AutoencoderKL"},
         readers=VAE_READERS,
         alterations={
-            "MistralEncoderModel": _without_vision_tensors,
+            "MistralEncoderModel": _alter_omni_mistral,
             "Mistral3ForConditionalGeneration": towers.drop_if_missing,
         },
         config_changes=VAE_CHANGES,
         hidden_states={"Mistral3ForConditionalGeneration": 30, "MistralEncoderModel": 30, "Qwen3ForCausalLM": 27},
         published_names={"Mistral3ForConditionalGeneration": _MISTRAL_NAMES},
+        patch_points={"vllm_omni/diffusion/models/mistral_encoder/mistral_encoder.py": ("embed_tokens",)},
         # Single-stream blocks hold the feed-forward's tensors through attention, in no layer of their own.
         denoiser=DenoiserTraits(1.6, Tensors(5, 4), Tensors(4, 2.6), batches_guidance=False, encoder_caches=False),
         rowwise=True,
