@@ -32,9 +32,9 @@ _PREFIX = re.compile(
 )
 # Where two of its encoders fit a component equally well, the prefix decides.
 _USUAL_PREFIXES = {"text_encoder": ("embedders.0.", "clip_l."), "text_encoder_2": ("embedders.1.", "clip_g.")}
-# A tokenizer's files, CLIP's training heads, a layer that Z-Image never calls, and the logits of a class with none.
+# A tokenizer's files, CLIP's positions and training heads, a layer that Z-Image never calls, and unused logits.
 _SPARE = re.compile(
-    r"(.*\.)?(spiece_model|tekken_model|tokenizer_json|hf_asset__.*|logit_scale|text_projection\.weight"
+    r"(.*\.)?(spiece_model|tekken_model|tokenizer_json|hf_asset__.*|position_ids|logit_scale|text_projection\.weight"
     r"|norm_final\.weight|(lm_head|output)\.weight)"
 )
 _HEAD = "lm_head.weight"

@@ -75,7 +75,8 @@ class ComponentSearch:
         names = [name for name, entry in index.items() if isinstance(entry, list) and any(entry[:2])]
         names = [name for name in names if name.isidentifier() and name not in optional and "tokenizer" not in name]
         names = [name for name in names if "processor" not in name]
-        return [name for name in names if (self._base.folder / name / "config.json").exists()]
+        # The third item of a modular entry may point to another repository.
+        return [name for name in names if (self._base.folder / name / "config.json").exists() or index[name][2:]]
 
     def _denoisers(self, names: Sequence[str], taken: set[str]) -> dict[str, Files]:
         main = next((name for name in _DENOISERS if name in names), None)
