@@ -1,28 +1,32 @@
-"""A format, a source and a saver that exist only in this file."""
+"""A format, a source, a saver and a family that exist only in this file."""
 
 import contextlib
 import dataclasses
 import json
 import shutil
+import sys
 from dataclasses import dataclass
 
+import diffusers
 import pytest
 import torch
 from checkpoints import K_PROJ, logits, relative_error, stock_lm
 from engines import paint_pipeline, stream_everything
 from models import fill_layer, meta_layer
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from lowvram_init import load, load_pipeline
+from lowvram_init import CheckpointError, load, load_pipeline
 from lowvram_init.checkpoint import sources
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.stored import StoredTensor
+from lowvram_init.integrations import families
 from lowvram_init.model.model import Box, WeightSlice
 from lowvram_init.offload.savers import memory_saver as savers
 from lowvram_init.offload.savers.memory_saver import MemorySaver
 from lowvram_init.planning.request import Phase
 from lowvram_init.planning.savers import Effect
 from lowvram_init.quant.formats import FORMATS, Format, TensorSpec
+from lowvram_init.system.registry import import_members
 from lowvram_init.system.sizes import MIB
 
 
@@ -174,3 +178,49 @@ def test_a_saver_joins_the_retry(toy_saver, flux, caplog):
     assert "64x64 is decoded frugally." in caplog.text
     assert "in tiles" not in caplog.text
     assert not Frugal.is_on
+
+
+RECORD = """
+from lowvram_init.integrations.families.family import Base, Family, register
+
+
+def rename(checkpoint, **ignored):
+    return {{name.replace("storeys.", "transformer_blocks."): tensor for name, tensor in checkpoint.items()}}
+
+
+register(
+    Family(
+        name="Tower",
+        pipelines="DiTPipeline",
+        denoisers=("DiTTransformer2DModel",),
+        signs=(r"^storeys\\.0\\.",),
+        bases=(Base({base!r}, steps=3, guidance=2),),
+        file_names={{"vae": ("towervae",)}},
+        converters={{"DiTTransformer2DModel": rename}},
+    )
+)
+"""
+
+
+def test_a_family_is_one_file_by_which_its_models_base_and_vae_are_found(tmp_path, monkeypatch):
+    dit = diffusers.DiTTransformer2DModel(num_attention_heads=1, attention_head_dim=16, num_layers=2, sample_size=4)
+    vae = diffusers.AutoencoderKL(block_out_channels=[8], norm_num_groups=4)
+    diffusers.DiTPipeline(dit, vae, diffusers.DDIMScheduler()).save_pretrained(tmp_path / "base")
+    for path in tmp_path.glob("base/*/*.safetensors"):
+        path.unlink()
+    file = tmp_path / "mine.safetensors"
+    save_file({name.replace("transformer_blocks.", "storeys."): t for name, t in dit.state_dict().items()}, file)
+    save_file(vae.state_dict(), tmp_path / "tower_vae.safetensors")
+    with pytest.raises(CheckpointError, match=r"mine\.safetensors"):
+        load_pipeline(file)
+
+    (tmp_path / "tower.py").write_text(RECORD.format(base=str(tmp_path / "base")))
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    import_members(families.__name__)
+    try:
+        pipeline = load_pipeline(file, device="cpu", dtype=torch.float32)
+    finally:
+        families.FAMILIES.pop()
+        del sys.modules[f"{families.__name__}.tower"]
+    for ours, theirs in ((pipeline.transformer, dit), (pipeline.vae, vae)):
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
