@@ -262,7 +262,7 @@ def test_500_files_are_searched_in_under_two_seconds_from_their_headers(comfy, r
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        ("lora", r"this is a LoRA for FLUX\.1\b.*--lora '"),
+        ("lora", r"this is a LoRA for FLUX\.1\. .*--lora '"),
         ("vae", "this is a VAE.*--component 'vae="),
         ("text_encoder_2", "this is a text encoder"),
         ("controlnet", "this is a ControlNet"),

@@ -54,9 +54,10 @@ def take_statistics(vae: Any, checkpoint: Checkpoint) -> None:
     """ComfyUI's files hold the latents' statistics. The config's are kept only where they are the same, unrounded."""
     for name in ("latents_mean", "latents_std"):
         if name in checkpoint and checkpoint[name].numel == vae.config.latent_channels:
-            values, known = read_whole(checkpoint.pop(name)).flatten(), vae.config.get(name)
-            if known is None or not torch.equal(torch.tensor(known, dtype=values.dtype), values):
-                vae.register_to_config(**{name: values.tolist()})
+            with torch.device("cpu"):  # A search for files calls this on the meta device.
+                values, known = read_whole(checkpoint.pop(name)).flatten(), vae.config.get(name)
+                if known is None or not torch.equal(torch.tensor(known, dtype=values.dtype), values):
+                    vae.register_to_config(**{name: values.tolist()})
 
 
 def alter_audio_vae(vae: Any, checkpoint: Checkpoint) -> None:
