@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -15,6 +15,7 @@ from huggingface_hub.utils import (
     http_stream_backoff,
     httpx,  # httpx2 from 2.0
 )
+from tqdm import tqdm
 
 from lowvram_init.checkpoint.remote import RemoteFile
 from lowvram_init.errors import CheckpointError, first_line
@@ -41,6 +42,13 @@ class _DownloadProgress(ByteProgress):
 
     def __init__(self, total: int, desc: str = "Downloading", initial: int = 0, **style: object) -> None:
         super().__init__(total, desc, initial)
+
+
+class _NoProgress(tqdm):
+    """Configs come within moments, and a bar for them would stand in front of every message."""
+
+    def __init__(self, *args: Any, **style: Any) -> None:
+        super().__init__(*args, **style | {"disable": True})
 
 
 def _busy_answer(error: BaseException | None) -> httpx.Response | None:
@@ -91,7 +99,11 @@ class HubModel:
 
     def _download_small_files(self) -> Path:
         folder = hub.snapshot_download(
-            self.repo_id, revision=self.revision, cache_dir=self.cache_dir, allow_patterns=_SMALL_FILES
+            self.repo_id,
+            revision=self.revision,
+            cache_dir=self.cache_dir,
+            allow_patterns=_SMALL_FILES,
+            tqdm_class=_NoProgress,
         )
         return Path(folder)
 
