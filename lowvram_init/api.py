@@ -93,6 +93,7 @@ def load_pipeline(
     kernel: str | None = None,
     cache_dir: Source | None = None,
     watch: bool = True,
+    prompt_cache: bool = True,
     pipeline_class: type | None = None,
     torch_dtype: Dtype | Mapping[str, Dtype] | None = None,
     local_files_only: bool = False,
@@ -113,7 +114,7 @@ def load_pipeline(
     given: dict[str, Any] = {"vram": vram, "ram": ram, "reserve": reserve, "size": size, "loras": loras}
     given |= {"ignore": ignore, "include": include, "unused": unused, "kernel": kernel, "cache_dir": cache_dir}
     given["components"] = {**components, **sources} if isinstance(components, Mapping) else components or sources
-    given |= {"base": base, "models_dir": models_dir}
+    given |= {"base": base, "models_dir": models_dir, "prompt_cache": prompt_cache}
     options = Options.parse(given | {"watch": watch, "references": references}, quantization)
     options = dataclasses.replace(options, trust_remote_code=trust_remote_code is True)
     runtime = RuntimeConfig(devices.resolve(device))
