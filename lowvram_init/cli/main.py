@@ -18,6 +18,7 @@ from lowvram_init.integrations.libraries import Explained
 from lowvram_init.integrations.patch_points import installed
 
 _ABOUT = {
+    "serve": "start the server, through vllm serve, to which other flags are passed on",
     "plan": "say where each weight would go and whether the model fits, without reading a weight",
     "measure": "load in a fresh process, and report peak memory and time",
     "verify": "compare a quantized pipeline's image with the unquantized one's",
@@ -47,11 +48,14 @@ def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--lora", action="append", metavar="SOURCE[:SCALE]", help="a LoRA to add; repeatable")
     parser.add_argument("--unused", action="append", metavar="GLOB", help="stored tensors to leave out; repeatable")
-    parser.add_argument("--backend", choices=("omni", "diffusers"), help="default: omni where it is installed")
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
-    parser.add_argument("--variant", help="as in model.VARIANT.safetensors (diffusers backend)")
     parser.add_argument("--dtype", help="default: bfloat16 for a pipeline, and the stored one for a single model")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the Python code that comes with MODEL")
+
+
+def _add_backend_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", choices=("omni", "diffusers"), help="default: omni where it is installed")
+    parser.add_argument("--variant", help="as in model.VARIANT.safetensors (diffusers backend)")
     parser.add_argument("--device", help="default: the card, if there is one")
 
 
@@ -67,7 +71,32 @@ def _add_placement_arguments(parser: argparse.ArgumentParser) -> None:
     offload = parser.add_mutually_exclusive_group()
     offload.add_argument("--enable-cpu-offload", action="store_true", help="as for vllm serve")
     offload.add_argument("--enable-layerwise-offload", action="store_true", help="as for vllm serve")
-    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+
+
+def _add_server_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False  # Or a flag of vLLM's could be taken for the start of one of ours.
+    parser.set_defaults(backend=None, variant=None, device=None)
+    parser.add_argument("--steps", type=int, metavar="N", help="for requests that give none; default: the base's usual")
+    parser.add_argument(
+        "--guidance", type=float, metavar="G", help="likewise, as ComfyUI counts it: a CFG of 1 is none"
+    )
+    parser.add_argument("--lora-dir", metavar="DIR", help="the LoRAs that requests can name; default: the file's own")
+    parser.add_argument(
+        "--keep-alive",
+        default=300,
+        metavar="SECONDS",
+        help="free the card when idle for so long; default: 300; -1: never",
+    )
+    parser.add_argument("--no-watch", dest="watch", action="store_const", const=False, help="let NaN through")
+    parser.add_argument(
+        "--no-prompt-cache", dest="prompt_cache", action="store_const", const=False, help="encode each prompt anew"
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine can reach")
+    parser.add_argument("--port", type=int, default=8000, help="default: 8000")
+    parser.add_argument(
+        "--served-model-name", "--served_model_name", nargs="+", metavar="NAME", help="what /v1/models lists"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="print the vllm serve line, and start nothing")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -77,10 +106,15 @@ def make_parser() -> argparse.ArgumentParser:
     sub = {name: commands.add_parser(name, help=about, description=about) for name, about in _ABOUT.items()}
     for command in sub.values():
         command.add_argument("--verbose", action="store_true", help="show other libraries' warnings too")
-    for name in ("plan", "measure", "verify", "export"):
+    for name in ("serve", "plan", "measure", "verify", "export"):
         _add_model_arguments(sub[name])
-    for name in ("plan", "measure", "verify"):
+    for name in ("plan", "measure", "verify", "export"):
+        _add_backend_arguments(sub[name])
+    for name in ("serve", "plan", "measure", "verify"):
         _add_placement_arguments(sub[name])
+    for name in ("plan", "measure", "verify"):
+        sub[name].add_argument("--json", action="store_true", help="print JSON in place of text")
+    _add_server_arguments(sub["serve"])
     for name in ("plan", "measure"):
         sub[name].add_argument("--subfolder", help="one model of a pipeline, loaded whole")
     sub["plan"].add_argument("--card", metavar="NAME", help='a card that need not be here: "RTX 3060", or 12GB')
@@ -95,6 +129,18 @@ def make_parser() -> argparse.ArgumentParser:
     sub["verify"].add_argument("--reference", metavar="MODEL", help="for an export: default, the model it came from")
     sub["export"].add_argument("out", metavar="OUT", help="the folder to write")
     return parser
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = make_parser()
+    args, others = parser.parse_known_args(words)
+    if args.command != "serve":
+        return parser.parse_args(words)
+    if others and (not others[0].startswith("-") or words.index(others[0]) < words.index(args.model)):
+        # The value of a flag that only vLLM knows would be taken for MODEL, and looked up on the Hub.
+        parser.error(f"{others[0]} is out of place. Give MODEL first, in quotes if its path has spaces.")
+    args.passed_on = others
+    return args
 
 
 @contextlib.contextmanager
@@ -133,7 +179,7 @@ def _only_our_warnings() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
+    args = _parse(sys.argv[1:] if argv is None else argv)
     if not args.verbose:
         for name in ("VLLM_LOGGING_LEVEL", "TORCH_CPP_LOG_LEVEL"):
             os.environ.setdefault(name, "ERROR")

@@ -1,6 +1,7 @@
 """MODEL on the command line of `vllm serve`: check it early, and keep a single file from upstream's readers."""
 
 import argparse
+import atexit
 import contextlib
 import functools
 import multiprocessing
@@ -17,7 +18,6 @@ from lowvram_init.integrations.single_files.model_file import is_model_file, ope
 
 # With any of these, upstream finds the model in ways of its own.
 _OTHER_WAYS = ("--hf-token", "--download-dir", "--model-class-name", "--config", "--help", "-h")
-_until_the_end = contextlib.ExitStack()  # A server's process has one model.
 
 
 @contextlib.contextmanager
@@ -63,8 +63,10 @@ def _wrap_validate(module: ModuleType) -> None:
 
         model = args.model_tag or args.model
         if entry.is_our_file(model, vars(args)):
+            until_the_end = contextlib.ExitStack()  # A server's process has one model.
+            atexit.register(until_the_end.close)
             with _as_one_message():
-                args.model = args.model_tag = _until_the_end.enter_context(entry.serving_file(model, vars(args)))
+                args.model = args.model_tag = until_the_end.enter_context(entry.serving_file(model, vars(args)))
             args.served_model_name = args.served_model_name or [model]
         stock(self, args)
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import torch
 
 OFFLOAD_FLAGS = ("enable_cpu_offload", "enable_layerwise_offload")
-_FOR_THE_SERVER = ("lora_dir", "keep_alive", "prompt_cache")
+_FOR_THE_SERVER = ("lora_dir", "keep_alive")
 
 
 def _components(flags: list[str] | None) -> dict[str, str | list[str]] | None:
