@@ -11,7 +11,7 @@ from original_names import to_original
 from safetensors.torch import load_file, save_file
 from templates import sdxl
 
-from lowvram_init import CheckpointError, load
+from lowvram_init import CheckpointError, load, load_pipeline
 
 pytestmark = pytest.mark.long
 UNET = "unet/diffusion_pytorch_model.safetensors"
@@ -76,3 +76,20 @@ def test_a_unet_loads_from_a_gguf_with_recorded_shapes(tmp_path):
     assert relative_error(ours(*inputs, **added).sample, decoded(*inputs, **added).sample) < 1e-5
     name = "mid_block.attentions.0.transformer_blocks.0.attn1.to_q.weight"
     assert ours.state_dict()[name].nbytes == state[name].numel() * 34 // 32
+
+
+def test_leftovers_of_training_are_passed_over_and_signs_of_another_schedule_are_not(tmp_path):
+    template, file = sdxl.write(tmp_path), tmp_path / "merge.safetensors"
+    leftovers = [
+        "alphas_cumprod", "sqrt_recipm1_alphas_cumprod", "posterior_variance", "denoiser.sigmas", "model_ema.decay",
+        "first_stage_model.model_ema.num_updates", "first_stage_model.loss.logvar", "model.model_sampling.sigmas",
+        "conditioner.embedders.1.model.transformer.text_model.embeddings.position_ids",
+    ]  # fmt: skip
+    tensors = load_file(template.files["unet"]) | {name: torch.ones(2) for name in leftovers}
+    save_file(tensors, file)
+    pipeline = load_pipeline(file, base=template.bare_base(tmp_path / "bare"), device="cpu")
+    assert torch.equal(pipeline.unet.conv_in.weight, tensors["model.diffusion_model.input_blocks.0.0.weight"])
+    assert torch.equal(pipeline.vae.quant_conv.weight, tensors["first_stage_model.quant_conv.weight"])
+    save_file(tensors | {"edm_vpred.sigma_max": torch.ones(())}, tmp_path / "cosxl.safetensors")
+    with pytest.raises(CheckpointError, match=r"edm_vpred\.sigma_max"):
+        load_pipeline(tmp_path / "cosxl.safetensors", base=template.base, device="cpu")

@@ -37,6 +37,11 @@ _SPARE = re.compile(
     r"(.*\.)?(spiece_model|tekken_model|tokenizer_json|hf_asset__.*|position_ids|logit_scale|text_projection\.weight"
     r"|norm_final\.weight|(lm_head|output)\.weight)"
 )
+# Trainers and mergers leave these in a checkpoint: running averages, a VAE's losses, and tables of the noise schedule.
+_FROM_TRAINING = re.compile(
+    r"model_ema\..*|loss\..*|logvar|betas|\w*alphas_cumprod(_prev)?|posterior_\w+"
+    r"|(denoiser|(model\.)?model_sampling)\.(log_)?sigmas"
+)
 _HEAD = "lm_head.weight"
 _PADDED_TO = {"nvfp4": 16, "mxfp8": 32}
 _LEAST_SHARE = 0.5  # A file with less of a model is taken for another model's.
@@ -184,7 +189,8 @@ def _best_reading(tensors: Checkpoint, target: _Target) -> _Reading:
     parts = [models[prefix] for prefix in sorted(models, key=lambda prefix: not prefix.endswith(usual))]
     readings = [_fitted(found, target.shapes) for part in parts for found in _readings(part, target)]
     best = max(readings, key=lambda found: _matches(found, target))
-    wanted = {name: t for name, t in best.items() if name in (target.shapes or ()) or not _SPARE.fullmatch(name)}
+    spare = {name for name in best if _SPARE.fullmatch(name) or _FROM_TRAINING.fullmatch(name)}
+    wanted = {name: t for name, t in best.items() if name in (target.shapes or ()) or name not in spare}
     return _Reading(wanted, target, changes, _matches(best, target))
 
 
