@@ -108,17 +108,23 @@ def _branch(shape: Sequence[int], parts: Sequence[Part], rank_multiple: int) -> 
     if not parts:
         return {}
     height, width = shape
-    rank = sum(part.shapes()[1][0] for part in parts)
+    shared: dict[tuple[Adapter, int, int], list[Part]] = {}  # The parts of a fused layer's adapter have one `down`.
+    for part in parts:
+        shared.setdefault((part.adapter, part.columns.start, part.columns.stop), []).append(part)
+    rank = sum(first.shapes()[1][0] for first, *_ in shared.values())
     padding = -rank % rank_multiple
 
     def down() -> Tensor:
-        return nn.functional.pad(torch.cat([part.factor(1) for part in parts]), (0, 0, 0, padding))
+        return nn.functional.pad(torch.cat([first.factor(1) for first, *_ in shared.values()]), (0, 0, 0, padding))
 
     def up() -> Tensor:
-        ups = [part.factor(0) for part in parts]
-        margins = [(0, 0, part.row, height - part.row - len(up)) for part, up in zip(parts, ups, strict=True)]
-        joined = torch.cat([nn.functional.pad(up, margin) for up, margin in zip(ups, margins, strict=True)], dim=1)
-        return nn.functional.pad(joined, (0, padding))
+        joined, column = torch.zeros(height, rank + padding, dtype=torch.float32, device="cpu"), 0
+        for own in shared.values():
+            for part in own:
+                rows = part.factor(0)
+                joined[part.row : part.row + len(rows), column : column + rows.shape[1]] += rows
+            column += rows.shape[1]
+        return joined
 
     return {BRANCH[0]: Factor((rank + padding, width), down), BRANCH[1]: Factor((height, rank + padding), up)}
 
