@@ -8,7 +8,7 @@ import pytest
 import torch
 import trainers
 from adapters import DIT, in_peft_names, miss_of_the_move, random_lora, written
-from engines import engine, pixels, stream_everything
+from engines import engine, offload_everything, pixels, stream_everything
 from original_names import to_original
 from safetensors.torch import load_file
 
@@ -62,10 +62,12 @@ def stored_as(format, flux, tmp_path, cli):
     return flux, {}, {} if format == "bfloat16" else {"quantization": format}
 
 
-REPEATS = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("int8-convrot", "export", "torchao", "cached")]
+REPEATS = [
+    pytest.param(name, marks=pytest.mark.exhaustive) for name in ("bfloat16", "int4", "export", "torchao", "cached")
+]
 
 
-@pytest.mark.parametrize("stored", ["bfloat16", "gguf", *REPEATS])
+@pytest.mark.parametrize("stored", ["gguf", *REPEATS])
 def test_every_algorithm_moves_the_image_as_in_the_loras_option_and_leaves_no_trace(
     stored, flux, lora_dir, tmp_path, cli
 ):
@@ -84,6 +86,27 @@ def test_every_algorithm_moves_the_image_as_in_the_loras_option_and_leaves_no_tr
         stream_everything(running.residency)
         assert torch.equal(paint(running, tags), image)
         assert torch.equal(paint(running), plain)
+
+
+@pytest.mark.parametrize("family", ["qwen-image", "z-image", "klein", "sd3", "wan"])
+def test_each_family_takes_a_lora_on_every_layer_and_encodes_a_prompt_once(family, families, tmp_path):
+    model, frames = families[family], {"num_frames": 5} if family == "wan" else {}
+    layers = [name.removesuffix(".weight") for name, tensor in load_file(model / DIT).items() if tensor.dim() == 2]
+    path = written(tmp_path / "all.safetensors", in_peft_names(random_lora(model / DIT, layers)))
+    with engine(model, lowvram={"loras": [path]}) as fused:
+        expected = paint(fused, **frames)
+    with engine(model, lowvram={"lora_dir": str(tmp_path)}) as running:
+        offload_everything(running.residency)
+        running.residency.onload = lambda: None
+        plain = paint(running, **frames)
+        running.residency.prefetcher.moved.clear()
+        assert miss_of_the_move(paint(running, "<lora:all>", **frames), plain, expected, plain) < 0.1
+        assert torch.equal(paint(running, **frames), plain)
+        assert {name.split(".")[0] for name in running.residency.prefetcher.moved} <= {
+            "transformer",
+            "transformer_2",
+            "vae",
+        }
 
 
 def test_compiled_blocks_a_failure_and_a_changed_file_give_no_stale_image(flux, lora_dir, tmp_path):

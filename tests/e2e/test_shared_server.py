@@ -98,6 +98,7 @@ def test_the_default_sampling_params_apply_and_a_request_overrides_them(server):
     image = paint(server)
     assert image == paint(server, num_inference_steps=1, size="32x32")
     assert image != paint(server, num_inference_steps=2)
+    assert image == paint(server, model="dall-e-2", n=1, size="32x32", response_format="b64_json")  # as Open WebUI does
     chat = {"model": "gpt-4o", "messages": [{"role": "user", "content": "a fox"}], "seed": 7}
     (part,) = server.client.post("/v1/chat/completions", json=chat).json()["choices"][0]["message"]["content"]
     assert (decoded(part["image_url"]["url"].partition(",")[2]), part["seed"]) == (decoded(image), 7)
@@ -109,7 +110,7 @@ def test_each_choice_of_loras_gives_another_image_and_leaves_no_trace(server):
     images = [paint(server, lora=lora) for lora in choices]
     assert len(set(images)) == 4
     assert images[-1] == plain
-    assert paint(server, lora={"name": "ink", "scale": 0}) == plain
+    assert paint(server, lora={"name": "ink", "scale": 0}) == paint(server, lora="") == plain
 
 
 def test_a_tag_equals_the_field(server):
@@ -215,8 +216,9 @@ def test_after_a_request_is_dropped_the_next_starts_within_two_steps(server):
     assert last <= at_the_drop["step"] + 1
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(300, marks=pytest.mark.exhaustive)])
-def test_mixed_requests_leave_card_and_host_memory_level(count, server):
+@pytest.mark.parametrize("rounds", [1, pytest.param(15, marks=pytest.mark.exhaustive)])
+def test_mixed_requests_leave_card_and_host_memory_level(rounds, server):
+    """A round has twenty requests and an idle spell."""
     loras = [None, {"name": "ink"}, {"name": "words", "scale": 0.5}, [{"name": "oil paint"}, {"name": "words"}]]
     expected = [paint(server, lora=lora) for lora in loras]
     choices = random.Random(0)
@@ -247,7 +249,7 @@ def test_mixed_requests_leave_card_and_host_memory_level(count, server):
         kind()
     before = levels()
     kinds = [usual] * 10 + [new] * 5 + [bad_name] * 3 + [drop] * 2
-    for _ in range(count // len(kinds)):
+    for _ in range(rounds):
         for kind in choices.sample([*kinds, idle], len(kinds) + 1):
             kind()
     after = levels()

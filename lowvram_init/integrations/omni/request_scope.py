@@ -25,11 +25,14 @@ class RequestScope:
     the LoRAs change.
     """
 
-    def __init__(self, pipeline: Any, planned: LoadPlan, loaded: LoadResult, upstreams_prompts: Any) -> None:
+    def __init__(
+        self, pipeline: Any, planned: LoadPlan, loaded: LoadResult, upstreams_prompts: Any, is_alone: bool
+    ) -> None:
         self._pipeline, self._options, self._upstreams_prompts = pipeline, loaded.options, upstreams_prompts
         self._is_one_graph = planned.plan.mode is Mode.WHOLE and loaded.requests is not None
         self._loras = RequestLoras(planned, loaded.requests.residency if loaded.requests else None)
         self._prompts = PromptCache(loaded)
+        self._is_alone = is_alone  # A rank that skipped a sharded encoder would leave the others waiting for it.
         self._selected: tuple[Hashable, Hashable] = (), None  # our LoRAs, and upstream's own
 
     def select(self, request: Any) -> PhaseBytes:
@@ -57,7 +60,7 @@ class RequestScope:
     def entered(self, encodes: bool = True) -> Iterator[None]:
         """With the selected LoRAs on the model. Enter it before any weight moves."""
         with contextlib.ExitStack() as undo:
-            if encodes:
+            if encodes and self._is_alone:
                 adapters = self._loras.key if self._loras.change_more_than_the_denoisers else (), self._selected[1]
                 undo.enter_context(self._prompts.request(self._pipeline, adapters))
             if self._loras.adapters is not None:

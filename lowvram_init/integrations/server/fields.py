@@ -83,7 +83,7 @@ class CompletedRequest(Request):
         if lora is None or named_loras.has_a_path(lora):
             entries = []
         else:
-            entries = lora if isinstance(lora, list) else [lora]
+            entries = lora if isinstance(lora, list) else [lora] * (lora != "")
             changes["lora"] = named_loras.in_upstream_form(entries)
         try:  # The engine looks again, but a video's job would have been accepted by then.
             tags = named_loras.split_tags(str(fields.get("prompt")))[1]
