@@ -21,7 +21,7 @@ import torch
 
 from lowvram_init import load, load_pipeline
 from lowvram_init.checkpoint.checksums import Checksums
-from lowvram_init.integrations.module_state import keeps_state
+from lowvram_init.integrations.module_state import keeps_state, own_hooks
 from lowvram_init.offload.request_runner import Job
 from lowvram_init.planning.request import Request
 
@@ -54,7 +54,7 @@ def bookkeeping(base: Path, blocks: int) -> dict[str, float]:
 
     def empty_request() -> None:
         with loaded.watch.request():
-            loaded.requests.serve(Job(Request(64, 64), keeps_state), lambda: None, lambda: True)
+            loaded.requests.serve(Job(Request(64, 64), keeps_state, own_hooks), lambda: None, lambda: True)
 
     idle, evictions = statistics.median(seconds(empty_request) for _ in range(21)), []
     for _ in range(3):

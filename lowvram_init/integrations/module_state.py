@@ -1,6 +1,7 @@
 """Which modules may remember something from one call to the next, so that calling them twice is not safe."""
 
 import functools
+from collections.abc import Iterable
 
 from torch import nn
 
@@ -25,9 +26,17 @@ def keeps_state(module: nn.Module) -> bool:
     return getattr(forward, "__func__", forward) is not stock
 
 
+def own_hooks(module: nn.Module) -> tuple[int, int]:
+    """How many hooks of the user's it has before its call, and how many after it."""
+    return _count_own(module._forward_pre_hooks.values()), _count_own(module._forward_hooks.values())
+
+
 def has_own_hooks(module: nn.Module) -> bool:
     """Whether calling it runs a hook of the user's, be that on this module or on all."""
     everywhere = nn.modules.module
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    hooks += [*everywhere._global_forward_pre_hooks.values(), *everywhere._global_forward_hooks.values()]
-    return not all(is_from_a_library(hook.func if isinstance(hook, functools.partial) else hook) for hook in hooks)
+    hooks = [*everywhere._global_forward_pre_hooks.values(), *everywhere._global_forward_hooks.values()]
+    return any(own_hooks(module)) or _count_own(hooks) > 0
+
+
+def _count_own(hooks: Iterable[object]) -> int:
+    return sum(not is_from_a_library(hook.func if isinstance(hook, functools.partial) else hook) for hook in hooks)

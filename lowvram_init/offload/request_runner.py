@@ -18,7 +18,7 @@ from lowvram_init.offload.limits import DeviceBudget
 from lowvram_init.offload.loaded_models import LOCK
 from lowvram_init.offload.phase_tracker import PhaseTracker
 from lowvram_init.offload.residency import Residency
-from lowvram_init.offload.retry import CallGuard, Failure, KeepsState, Scope, until_it_fits
+from lowvram_init.offload.retry import CallGuard, Failure, KeepsState, OwnHooks, Scope, until_it_fits
 from lowvram_init.offload.savers.memory_saver import MemorySaver, Workspace
 from lowvram_init.planning import request_plan
 from lowvram_init.planning.activations import ActivationEstimator
@@ -44,6 +44,7 @@ class Job:
 
     request: Request
     keeps_state: KeepsState
+    own_hooks: OwnHooks
     added: Sequence[Component] = ()  # These were put into the pipeline after the load.
     is_typical: bool = True  # A warm-up has no real prompt, and compiles, so it corrects no estimate.
     is_alone: bool = True  # One rank cannot repeat a call without the others.
@@ -160,7 +161,7 @@ class RequestRunner:
             kept = [s for s in self._steps.plan.savers if s.effect is Effect.NONE and s.name not in names]
             plan = dataclasses.replace(plan, savers=(*kept, *plan.savers))
         components = [*self._workspace.components, *job.added]
-        guard = CallGuard(components, job.keeps_state, self._phases, self._budget.device)
+        guard = CallGuard(components, job.keeps_state, job.own_hooks, self._phases, self._budget.device)
         run = _Run(job, demand, plan, guard, self._budget.other_bytes())
         self._fit(run, in_flight=0)
         return run
@@ -255,8 +256,8 @@ class RequestRunner:
         self._remember(run.job, plan, card)
         raise BudgetError(
             f"A request for {run.job.request} ran out of memory to {usage.phase}. Repeating the work could have "
-            "changed the image, as with a step cache, a callback, step execution or several ranks. More memory is now "
-            "set aside for this size: send the same request again."
+            "changed the image, as with a step cache, a callback, a hook, step execution or several ranks. More memory "
+            "is now set aside for this size: send the same request again."
         )
 
     def _remember(self, job: Job, plan: RequestPlan[MemorySaver], card: CardState) -> None:

@@ -22,6 +22,7 @@ from lowvram_init.system.patching import shadowed
 
 T = TypeVar("T")
 KeepsState = Callable[[nn.Module], bool]  # whether a module's own code may remember something between calls
+OwnHooks = Callable[[nn.Module], tuple[int, int]]  # how many hooks of the user's run before its call, and after it
 
 
 class Scope(enum.Enum):
@@ -76,14 +77,23 @@ class CallGuard:
     The wrapped calls are each encoder's, the VAE's `encode` and `decode`, each denoiser's pass, and the denoiser's
     layers and blocks. Where a module has hooks or keeps state, as under a step cache, its children are wrapped too. So
     the repeat happens beneath the cache, which never learns of it. A call is repeated only if no module in it keeps
-    state and its arguments are unchanged. Otherwise the error goes on to the next call outwards.
+    state, no hook of the user's has returned during it, and its arguments are unchanged. Otherwise the error goes on
+    to the next call outwards.
     """
 
     def __init__(
-        self, components: Sequence[Component], keeps_state: KeepsState, phases: PhaseTracker, device: torch.device
+        self,
+        components: Sequence[Component],
+        keeps_state: KeepsState,
+        own_hooks: OwnHooks,
+        phases: PhaseTracker,
+        device: torch.device,
     ) -> None:
         self._components, self._phases, self._device = components, phases, device
         self._sites = [site for component in components for site in _find_sites(component, keeps_state)]
+        modules = (module for component in components for module in component.module.modules())
+        self._hooked = {module: counts for module in modules if any(counts := own_hooks(module))}
+        self._hook_runs = 0
         self._running: list[nn.Module] = []
         self._repeatable_calls = 0  # that are under way
         self._thread = 0
@@ -91,7 +101,7 @@ class CallGuard:
 
     @property
     def is_stateless(self) -> bool:
-        return all(site.is_stateless for site in self._sites)
+        return not self._hook_runs and all(site.is_stateless for site in self._sites)
 
     @contextlib.contextmanager
     def installed(self, recover: Callable[[Failure], None] | None) -> Iterator[None]:
@@ -99,6 +109,11 @@ class CallGuard:
         self._thread, self._recover = threading.get_ident(), recover
         with contextlib.ExitStack() as undo:
             undo.callback(setattr, self, "_recover", None)
+            for module, (before, after) in self._hooked.items():  # Of several, the first may return and the next fail.
+                if before:
+                    undo.enter_context(module.register_forward_pre_hook(self._note_hook, prepend=before > 1))
+                if after:
+                    undo.enter_context(module.register_forward_hook(self._note_hook, prepend=after > 1))
             for site in self._sites:
                 undo.enter_context(wrapping(site.module, functools.partial(self._call_module, site)))
             for vae in self._components:
@@ -107,6 +122,10 @@ class CallGuard:
                     guarded = functools.update_wrapper(functools.partial(self._call_vae, vae, method), method)
                     undo.enter_context(shadowed(vae.module, name, guarded))
             yield
+
+    def _note_hook(self, *call: object) -> None:
+        if not self._is_another_call():
+            self._hook_runs += 1
 
     def _is_another_call(self) -> bool:
         return torch.compiler.is_compiling() or threading.get_ident() != self._thread
@@ -187,11 +206,17 @@ class CallGuard:
     def _repeating(self, attempt: Callable[[], T], rewind: Callable[[], bool], scope: Scope) -> T:
         if self._recover is None:
             return attempt()
-        self._repeatable_calls += 1
+        hook_runs = self._hook_runs
+
+        def rewind_unless_hooked() -> bool:
+            return rewind() and self._hook_runs == hook_runs
+
+        is_certain = not self._hooked  # Otherwise the calls inside must be ready to be repeated too.
+        self._repeatable_calls += is_certain
         try:
-            return until_it_fits(attempt, rewind, self._recover, scope, tuple(self._running))
+            return until_it_fits(attempt, rewind_unless_hooked, self._recover, scope, tuple(self._running))
         finally:
-            self._repeatable_calls -= 1
+            self._repeatable_calls -= is_certain
 
 
 def _find_sites(component: Component, keeps_state: KeepsState) -> list[_Site]:

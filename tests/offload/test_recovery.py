@@ -15,7 +15,7 @@ from adapters import DIT, in_peft_names, latents, random_lora, write_controlnet
 from engines import stream_everything
 from forcing import estimating
 from PIL import Image
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from lowvram_init import BudgetError, NonFiniteError, UnsupportedError, load_pipeline
 from lowvram_init.loading import kernels
@@ -166,11 +166,14 @@ def test_only_the_block_that_failed_runs_again(narrow):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("habit", ["changes its input", "draws random numbers", "counts its calls"])
 def test_a_block_with_side_effects_gives_the_same_image_or_an_error(habit, mode, narrow):
-    def before(attention, args, kwargs):
-        if habit == "changes its input":
-            inputs[-1].mul_(2)
-        elif habit == "draws random numbers":
-            return args, kwargs | {"hidden_states": kwargs["hidden_states"] + torch.rand(()).item()}
+    def effects(module, args, kwargs, output):
+        """It is global, and so stands for the layers' own code."""
+        if module is block.norm1 and habit == "changes its input":
+            kwargs["emb"].mul_(2)
+        elif module is block.ff and habit == "draws random numbers":
+            return output + torch.rand(()).item()
+        elif module is block:
+            after()
 
     def counting(x):
         counts.append(None)
@@ -179,23 +182,50 @@ def test_a_block_with_side_effects_gives_the_same_image_or_an_error(habit, mode,
     def paint():
         torch.manual_seed(0)
         counts.clear()
-        with mode():
+        with mode(), register_module_forward_hook(effects, with_kwargs=True):
             return latents(pipeline, callback_on_step_end=lambda pipeline, step, timestep, values: values)
 
-    pipeline, inputs, counts = load_pipeline(narrow), [], []
+    pipeline, counts, after = load_pipeline(narrow), [], mock.Mock()
     block = pipeline.transformer.transformer_blocks[1]
-    block.register_forward_pre_hook(lambda _, args, kwargs: inputs.append(kwargs["temb"]), with_kwargs=True)
-    block.attn.register_forward_pre_hook(before, with_kwargs=True)
     if habit == "counts its calls":
         block.ff.forward = counting
     expected = paint()
     after = mock.Mock(side_effect=[torch.OutOfMemoryError, None])
-    block.register_forward_hook(lambda *call: after())
     if habit == "counts its calls":
         with pytest.raises(BudgetError, match="could have changed the image"):
             paint()
     assert torch.equal(paint(), expected)
     assert after.call_count == 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("hooked", "failing", "is_rescued"),
+    [
+        ("transformer.transformer_blocks.1.attn", "transformer.transformer_blocks.1.ff", True),
+        ("transformer.transformer_blocks.0", "transformer.transformer_blocks.1.ff", True),
+        ("transformer.transformer_blocks.0", "text_encoder_2.encoder", True),
+        ("text_encoder_2.encoder.block.0", "text_encoder_2.encoder.final_layer_norm", False),
+        ("vae.decoder.conv_in", "vae.decoder.conv_out", False),
+    ],
+)
+def test_a_hook_that_counts_its_calls_never_runs_twice(hooked, failing, is_rescued, mode, narrow):
+    def count(module, args):
+        counts.append(None)
+
+    def paint():
+        counts.clear()
+        with mode():
+            return latents(pipeline, output_type="pt", height=4, width=4)
+
+    pipeline, counts = load_pipeline(narrow), []
+    parts = torch.nn.ModuleDict({name: getattr(pipeline, name) for name in ("transformer", "text_encoder_2", "vae")})
+    parts.get_submodule(hooked).register_forward_pre_hook(count)
+    refusal = contextlib.nullcontext() if is_rescued else pytest.raises(BudgetError, match="a hook")
+    with raising(layer=parts.get_submodule(failing)), refusal:
+        image = paint()
+    assert len(counts) == 1
+    assert not is_rescued or torch.equal(image, paint())
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

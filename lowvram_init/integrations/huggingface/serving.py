@@ -17,7 +17,7 @@ from lowvram_init.integrations.attention import fused_attention
 from lowvram_init.integrations.huggingface import modular, peft_fusion
 from lowvram_init.integrations.huggingface.pipeline_state import PipelineState
 from lowvram_init.integrations.libraries import Explained, require
-from lowvram_init.integrations.module_state import is_from_a_library, keeps_state
+from lowvram_init.integrations.module_state import is_from_a_library, keeps_state, own_hooks
 from lowvram_init.integrations.prompt_cache import PromptCache
 from lowvram_init.integrations.request_sizes import read_request
 from lowvram_init.integrations.saver_traits import added_component
@@ -134,7 +134,7 @@ def _served_class(base: Any) -> type:
             with self._lowvram_prompts.request(self):
                 if loaded.requests is None:
                     return attempt()
-                return loaded.requests.serve(Job(request, keeps_state, added), attempt, rewind)
+                return loaded.requests.serve(Job(request, keeps_state, own_hooks, added), attempt, rewind)
 
     @functools.wraps(base.to)
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:

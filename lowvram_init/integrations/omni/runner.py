@@ -22,7 +22,7 @@ from lowvram_init.errors import BudgetError, CheckpointError, NonFiniteError, Un
 from lowvram_init.integrations import patch_points
 from lowvram_init.integrations.attention import fused_attention
 from lowvram_init.integrations.huggingface.components import open_checkpoints
-from lowvram_init.integrations.module_state import keeps_state
+from lowvram_init.integrations.module_state import keeps_state, own_hooks
 from lowvram_init.integrations.omni import closing, distilled_lora, entry, graphs, settings
 from lowvram_init.integrations.omni.build import build, move_tables
 from lowvram_init.integrations.omni.linears import QuantizeLater
@@ -63,6 +63,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
         self.repository: Repository | None = None  # set it where the config's model is only a folder of links
         self.loaded: LoadResult | None = None
         self._steps: dict[str, Any] = {}  # the requests that are being run in steps
+        self._is_alone = (od_config.num_gpus or 1) == 1
         self._findings: Findings = {}  # of the steps since a request last finished
         self._progress: Progress
         self._scope: RequestScope
@@ -130,7 +131,7 @@ class LowVramRunner(upstream.DiffusionModelRunner):
             raise
         planned, loaded = loader.planned, self.loaded
         self._progress = Progress(self.od_config, self.pipeline, planned.model, self.device)
-        self._scope = RequestScope(self.pipeline, planned, loaded, self.prompt_embed_cache)
+        self._scope = RequestScope(self.pipeline, planned, loaded, self.prompt_embed_cache, self._is_alone)
         if loaded.requests is not None and memory_pool_context_fn is not None:
             worker = getattr(memory_pool_context_fn, "__self__")  # noqa: B009
             self._sleep = Sleep(worker, loaded.requests, self._scope, self._progress)
@@ -180,8 +181,8 @@ class LowVramRunner(upstream.DiffusionModelRunner):
             return requests.serve(self._job(reqs, adapters, is_typical), attempt, rewind)
 
     def _job(self, reqs: Sequence[Any], adapters: PhaseBytes, is_typical: bool = True) -> Job:
-        request, is_alone = _together([self._request(req) for req in reqs]), (self.od_config.num_gpus or 1) == 1
-        return Job(request, keeps_state, is_typical=is_typical, is_alone=is_alone, adapters=adapters)
+        request = _together([self._request(req) for req in reqs])
+        return Job(request, keeps_state, own_hooks, is_typical=is_typical, is_alone=self._is_alone, adapters=adapters)
 
     def _shrink_warm_up(self, params: Any) -> None:
         """Upstream's 512x512 would stop the start where only a smaller size was planned for, and fits."""
