@@ -1,5 +1,6 @@
 """Give the whole card back while a pipeline is idle."""
 
+import atexit
 import gc
 import sys
 import threading
@@ -17,6 +18,9 @@ from lowvram_init.quant.formats.torchao import plain_tensors
 from lowvram_init.system import allocator, host_memory
 
 _HOST_SHARE = 0.8  # of what the host has free by then, which the card's next user needs too
+# A thread that is inside PyTorch as Python exits aborts the process. So exiting waits for this lock, and keeps it.
+_NOT_EXITING = threading.Lock()
+atexit.register(_NOT_EXITING.acquire)
 
 
 class CardRelease:
@@ -107,5 +111,12 @@ class IdleTimer:
 
     def _expire(self) -> None:
         with LOCK:  # A request may have come while this thread waited for the lock.
-            if self._timer is threading.current_thread() and (method := self._method()) is not None:
-                method()
+            if self._timer is threading.current_thread() and _NOT_EXITING.acquire(blocking=False):
+                try:
+                    self._call()
+                finally:
+                    _NOT_EXITING.release()
+
+    def _call(self) -> None:
+        if (method := self._method()) is not None:
+            method()

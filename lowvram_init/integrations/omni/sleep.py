@@ -31,7 +31,8 @@ class Sleep:
     def __init__(self, worker: Any, requests: RequestRunner, scope: RequestScope, progress: Progress) -> None:
         runner = worker.model_runner
         self._worker, self._stock = weakref.ref(worker), type(worker)
-        self._runner, self._scope, self._progress = weakref.proxy(runner), scope, progress
+        self._scope, self._progress = scope, progress
+        self._device = runner.device
         self._card = CardRelease(runner.pipeline, requests, runner.device)
         seconds = runner.options.keep_alive
         self._timer = None if seconds is None else IdleTimer(seconds, self._on_idle)
@@ -66,10 +67,11 @@ class Sleep:
             raise OmniClientError(str(error), status_code=HTTPStatus.CONFLICT) from None
 
     def _on_idle(self) -> None:
-        if self._runner.pipeline is not None and not self._runner.state_cache:  # A request in steps may be paused.
+        runner = getattr(self._worker(), "model_runner", None)  # A worker that has shut down has none.
+        if runner is not None and not runner.state_cache:  # A request in steps may be paused.
             self._scope.clear_upstreams_caches()
             self._release(within_budget=True)
-            logger.info("Idle: %s of the card stay reserved.", mib(allocator.reserved(self._runner.device)))
+            logger.info("Idle: %s of the card stay reserved.", mib(allocator.reserved(self._device)))
 
     def _release(self, within_budget: bool) -> None:
         self._card.release(within_budget)
@@ -78,10 +80,10 @@ class Sleep:
     def sleep(self, level: int = 1) -> int:
         if level != 1:
             raise UnsupportedError(LEVEL_REFUSAL)
-        before = allocator.allocated(self._runner.device)
+        before = allocator.allocated(self._device)
         self._release(within_budget=False)
         pooled = int(self._stock.sleep(self._worker(), level)) if self._has_pool else 0
-        return pooled + before - allocator.allocated(self._runner.device)
+        return pooled + before - allocator.allocated(self._device)
 
     def wake(self, tags: list[str] | None = None) -> bool:
         woken = bool(self._stock.wake_up(self._worker(), tags)) if self._has_pool else True
