@@ -284,11 +284,11 @@ store.prefetcher.moved.clear()
 with forced(cache_spill={}), spill_budget(store, 60_000, 0):
     found.append([paint(**edit) == edited != expected, len(store.prefetcher.moved), len(store.held)])
 
-def short_unless_spilled(dit, args, kwargs):
-    if isinstance(kwargs["kv_cache"].layer_caches[0].k, torch.Tensor):
+def short_unless_spilled(module, args, kwargs, output):  # The hook is global, or nothing would be repeated after it.
+    if module is pipeline.transformer and isinstance(kwargs["kv_cache"].layer_caches[0].k, torch.Tensor):
         raise torch.OutOfMemoryError
 
-pipeline.transformer.register_forward_pre_hook(short_unless_spilled, with_kwargs=True)
+torch.nn.modules.module.register_module_forward_hook(short_unless_spilled, with_kwargs=True)
 with spill_budget(store, 0, 0), mock.patch.object(store, "_folder", Path(sys.argv[1], "model_index.json")):
     try:
         paint()
