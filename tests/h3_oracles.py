@@ -15,7 +15,7 @@ from comfy_kitchen import tensor as kitchen
 from safetensors.torch import load_file
 from templates import minimax_h3
 
-DIFFSYNTH = Path(os.environ.get("ORACLES", Path(sys.prefix, "oracles")), "diffsynth")
+DIFFSYNTH = Path(sys.prefix, "oracles/diffsynth")
 DTYPES = (torch.float32, torch.bfloat16)
 PROMPT = torch.arange(20, 30)
 

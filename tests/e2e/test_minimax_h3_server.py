@@ -36,10 +36,10 @@ def named(files):
     return {name: str(path) for name, path in files.items()}
 
 
-def film(running, image=PICTURE):
+def film(running, image=PICTURE, text="a fox"):
     from vllm_omni.inputs.data import OmniDiffusionSamplingParams
 
-    prompt = {"prompt": "a fox"} | ({"multi_modal_data": {"image": image}} if image else {})
+    prompt = {"prompt": text} | ({"multi_modal_data": {"image": image}} if image else {})
     params = OmniDiffusionSamplingParams(width=32, height=32, num_frames=FRAMES, num_inference_steps=2, seed=1)
     output = running.omni.generate(prompt, params, use_tqdm=False)[0]
     video, sound = np.asarray(output.images), np.asarray(output.multimodal_output["audio"])
@@ -114,6 +114,10 @@ def test_the_templates_files_agree_with_the_oracles_also_streamed_and_in_chunks(
         assert max(map(relative_error, outputs, oracles)) < 0.02
         exact, rounded = encoded_prompt(h3.base, h3.quantized["text_encoder"]).values()
         assert relative_error(pipeline.text_encoder(PROMPT).float(), exact) < 1.5 * relative_error(rounded, exact) < 0.1
+        weights, x = decoded(h3.quantized["text_encoder"]), torch.randn(4, 5120).bfloat16()
+        fused = torch.cat([weights[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkv"])
+        found = pipeline.text_encoder.text_model.layers[0].self_attn.qkv_proj(x.to("softcard"))
+        assert relative_error(on_cpu(found), x.float() @ fused.T) < 0.01
 
         stream_everything(running.residency)
         assert_same(film(running), expected)
@@ -121,6 +125,43 @@ def test_the_templates_files_agree_with_the_oracles_also_streamed_and_in_chunks(
         with forced(block_chunking={"tokens": 128}), input_shapes(layers) as shapes:
             assert psnr(expected[0], film(running)[0]) > ROUNDING_DB
         assert max(shape[0] for shape in shapes) <= 128
+
+
+@pytest.mark.exhaustive
+def test_a_lora_in_a_request_gives_what_it_gives_in_the_options(h3):
+    options = {"components": {"transformer": str(h3.quantized["transformer"])}}
+    with engine(h3.base, lowvram=options | {"loras": [str(h3.lora)]}) as running:
+        expected = film(running, None)[0]
+    with engine(h3.base, lowvram=options | {"lora_dir": str(h3.lora.parent)}) as running:
+        with_it = psnr(expected, film(running, None, f"a fox <lora:{h3.lora.stem}>")[0])
+        assert with_it > max(40, psnr(expected, film(running, None)[0]) + 10)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("source", ["release", "files"])
+def test_an_export_films_as_its_source_does(h3, cli, tmp_path, source):
+    model, components = (h3.release, {}) if source == "release" else (h3.base, named(h3.quantized))
+    with engine(model, quantization="int8", lowvram={"components": components}) as running:
+        expected = film(running)
+    flags = [f"--component={name}={path}" for name, path in components.items()]
+    status, _, errors = cli("export", model, tmp_path / "export", "--quantization", "int8", *flags)
+    assert status == 0, errors
+    with engine(tmp_path / "export") as running:
+        assert_same(film(running), expected)
+
+
+@pytest.mark.exhaustive
+def test_the_dit_for_references_is_known_by_its_name_and_the_vaes_encode_clips_and_sound(h3, tmp_path):
+    (file := tmp_path / "minimax_h3_ref2va_pruned_int8_convrot.safetensors").symlink_to(h3.quantized["transformer"])
+    with engine(h3.base, lowvram={"components": {"transformer": str(file)}}) as running:
+        pipeline = running.runner.pipeline
+        assert pipeline.supported_tasks == {"ref2va"}
+        rows, length = pipeline.audio_vae.encode_waveform(torch.randn(16_000), 16_000)
+        assert (rows.shape, length) == ((80, 32), 40)
+        frames = np.zeros((30, 32, 64, 3), np.uint8)
+        rows, shape = pipeline.video_vae.encode_video(frames)
+        assert (rows.shape, shape) == ((14, 96), (7, 2, 4))
+        assert pipeline.video_vae.predict_video_latent_shape(frames) == shape
 
 
 @pytest.mark.exhaustive

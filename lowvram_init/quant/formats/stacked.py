@@ -11,7 +11,11 @@ from lowvram_init.quant.formats.base import Format, TensorSpec
 
 @dataclass(frozen=True)
 class Stacked(Format):
-    """Runs of rows, one under the other. Tensors after the first run's carry its number: `weight_1`."""
+    """Runs of rows, one under the other.
+
+    Tensors after the first run's carry its number: `weight_run_1`. A bare number would make the third run's
+    `weight_scale` take the place of NVFP4's own `weight_scale_2`.
+    """
 
     runs: tuple[tuple[Format, int], ...]
 
@@ -24,7 +28,7 @@ class Stacked(Format):
 
     def tensors(self, rows: int, columns: int) -> tuple[TensorSpec, ...]:
         return tuple(
-            spec._replace(name=f"{spec.name}_{number}" if number else spec.name)
+            spec._replace(name=f"{spec.name}_run_{number}" if number else spec.name)
             for number, (format, count) in enumerate(self.runs)
             for spec in format.tensors(count, columns)
         )
