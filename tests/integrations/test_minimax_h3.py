@@ -179,3 +179,13 @@ def test_a_lora_in_the_releases_order_is_put_in_order_if_it_says_so(h3, bare, tm
     diffsynths = writing.publish(tmp_path, "epoch-4", writing.renamed(lora, {r"(lora_[AB])": r"\1.default"}))
     with pytest.raises(CheckpointError, match=r"epoch-4\.safetensors: nothing shows the order"):
         loaded(bare, "transformer", h3.files["transformer"], loras=[diffsynths])
+
+
+@pytest.mark.parametrize(("header", "alpha"), [(None, 8), ({"alpha": "32"}, 32)])
+def test_lightx2vs_first_turbo_lora_gets_the_alpha_that_its_own_script_gives_it(h3, tmp_path, header, alpha):
+    layer, down, up = "transformer_blocks.0.attn.to_q", torch.randn(128, 256), torch.randn(512, 128)
+    tensors = {f"{layer}.lora_A.default.weight": down, f"{layer}.lora_B.default.weight": up}
+    file = writing.publish(tmp_path, "minimax_h3_fl2v_turbo_4step_v0.1", tensors, header)
+    dit = load(h3.base, subfolder="transformer", loras=[file], dtype=torch.float32, device="cpu")
+    change = dit.get_submodule(layer).weight - h3.states["transformer"][f"{layer}.weight"]
+    assert relative_error(change, alpha / 128 * up @ down) < 0.01

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowvram_init.checkpoint.header import parse_header
 from lowvram_init.checkpoint.location import Location
 from lowvram_init.checkpoint.repository import Repository
 from lowvram_init.checkpoint.sources import Checkpoint, open_checkpoint
@@ -33,6 +34,8 @@ _FIRST_QKV = "blocks.0.attn.qkv_proj.weight"
 _RELEASED_FILE = re.compile(r"(model|lowvram)(-\d+-of-\d+)?\.safetensors")
 _COMFY_FILE = re.compile(r"minimax_h3_(fl2va|ref2va)_bf16\.safetensors")
 _COMFY_PREFIX = "model.diffusion_model."
+_FIRST_TURBO = re.compile(r"minimax_h3_(fl2v|ref2v)_turbo_4step_v0\.1(_bf16)?\.safetensors")
+_PEFT_DOWN = ".lora_A.default.weight"
 _PUBLISHED_HEAD = 128  # A LoRA does not show the width of a head.
 
 
@@ -108,7 +111,24 @@ def _first_queries(base: Path, like: StoredTensor, head: int) -> StoredTensor | 
 
 
 def read_lora(tensors: Checkpoint) -> Checkpoint:
-    """With stacked rows. Every trainer has those but DiffSynth, which leaves PEFT's adapter name in its keys."""
+    return _with_stacked_rows(tensors | _unwritten_alphas(tensors))
+
+
+def _unwritten_alphas(tensors: Checkpoint) -> Checkpoint:
+    """LightX2V's first turbo LoRA does not say its alpha, and would be 16 times too strong without it."""
+    downs = {name: tensor for name, tensor in tensors.items() if name.endswith(_PEFT_DOWN)}
+    file = next((tensor.file for tensor in downs.values()), None)
+    if file is None or not _FIRST_TURBO.fullmatch(file.path.name) or "alpha" in parse_header(file).metadata:
+        return {}
+    alphas = {}
+    for name, down in downs.items():
+        own = name.removesuffix(_PEFT_DOWN) + ".alpha"
+        alphas[own] = StoredTensor.computed((), torch.float32, lambda _: torch.tensor(8.0), down).renamed(own)
+    return {name: alpha for name, alpha in alphas.items() if name not in tensors}
+
+
+def _with_stacked_rows(tensors: Checkpoint) -> Checkpoint:
+    """Every trainer has them but DiffSynth, which leaves PEFT's adapter name in its keys."""
     fused = {name: tensor for name, tensor in tensors.items() if "qkv_proj." in name}
     if not fused:
         return tensors
