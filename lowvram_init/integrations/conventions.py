@@ -26,6 +26,8 @@ _SIDE_LAYERS = re.compile(r"norm|adaln|_mod\b|modulation|add_|txt_|context|attn2
 _ONLY_COPIED = ("ControlNetXSAdapter",)  # never called: diffusers loads its state_dict into plain layers
 _TRAINING_ONLY = ("masked_spec_embed",)  # published checkpoints leave it uninitialised
 _DECODER_STACK = "decoder.transformer_blocks."
+# H3's files leave these blocks unquantized. Whole, they would double the buffers that all blocks pass through.
+_REFINER = "token_refiner."
 _VOCABULARIES = ("embed_tokens", "token_embedding", "shared")
 # What vLLM-Omni fuses, for a model that was built without it and so shows no fusion itself.
 _FUSIONS = (
@@ -57,6 +59,7 @@ def _traits(model: Model, component: Component, also_sensitive: frozenset[nn.Mod
         vocabularies=frozenset(layer for path, layer in layers.items() if path.endswith(_VOCABULARIES)),
         matrices=frozenset(matrix for layer in layers.values() for matrix in _matrices(layer)),
         transposed=frozenset(matrix for layer in layers.values() for matrix in _matrices(layer) if matrix.dim() == 2),
+        by_layer=frozenset(block for path, block in blocks(module).items() if path.startswith(_REFINER)),
         runs_beside="controlnet" in (component.name + type(module).__name__).lower(),
         writes_text=writes_text,
         head="lm_head" if has_idle_head else None,

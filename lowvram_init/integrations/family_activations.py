@@ -98,7 +98,8 @@ def _decoder(vae: nn.Module) -> DecoderTraits:
     last = getattr(decoder, "conv_out", None)
     last = getattr(last, "conv", last)  # Causal convolutions often wrap a plain one.
     if not isinstance(last, nn.Conv2d | nn.Conv3d):
-        return known.get(type(decoder).__name__, DecoderTraits())
+        is_stock = type(vae).__module__.startswith("diffusers.")  # H3's subclass for the server goes clip by clip.
+        return known.get(type(decoder).__name__, DecoderTraits()) if is_stock else DecoderTraits()
     if getattr(config, "mel_bins", None):  # A spectrogram is tiny beside the pictures.
         return DecoderTraits()
     unknown = DecoderTraits(cached_maps=CAUSAL_DECODER.cached_maps if isinstance(last, nn.Conv3d) else 0)

@@ -93,6 +93,12 @@ def _parts(path: str, block: nn.Module, granularity: Granularity) -> Iterator[tu
             yield from _parts(inner, child, granularity if is_container else Granularity.BLOCKS)
 
 
+def _layers(path: str, block: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for inner, layer in block.named_modules(prefix=path):
+        if any(parameter.dim() == 2 for parameter in layer.parameters(recurse=False)):
+            yield inner, layer
+
+
 def split(
     component: Component, granularity: Granularity = Granularity.BLOCKS, first_blocks_stay: bool = False
 ) -> list[WeightGroup]:
@@ -105,7 +111,9 @@ def split(
     )
     groups: dict[str, WeightGroup] = {}
     whole = streamed_blocks(component)
-    known = {inner: part for path, block in whole.items() for inner, part in _parts(path, block, granularity)}
+    known: dict[str, nn.Module] = {}
+    for path, block in whole.items():
+        known.update(_layers(path, block) if block in component.traits.by_layer else _parts(path, block, granularity))
     stays = {
         path: b for path, b in whole.items() if first_blocks_stay and component.role is Role.DIT and path.endswith(".0")
     }

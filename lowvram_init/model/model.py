@@ -155,6 +155,7 @@ class Traits:
     runs_beside: bool = False  # a DiT that runs in each step as well as the main one
     writes_text: bool = False  # an encoder that runs once for each token of its answer
     side_layers: frozenset[nn.Module] = frozenset()  # a DiT's that only the prompt or the timestep goes through
+    by_layer: frozenset[nn.Module] = frozenset()  # blocks that come to the card one linear layer at a time
     head: str | None = None  # a layer whose output pipelines seldom read
     activations: ActivationTraits = field(default_factory=ActivationTraits)
     # Where the savers can act in a DiT:

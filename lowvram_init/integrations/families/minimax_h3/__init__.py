@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lowvram_init.integrations.families.family import Base, Family, register
-from lowvram_init.model.activation_traits import BlockTokens, DenoiserTraits, Tensors
+from lowvram_init.model.activation_traits import BlockTokens, DecoderTraits, DenoiserTraits, Tensors
 
 _DIFFUSERS_DIT, _OMNI_DIT = "MiniMaxH3Transformer3DModel", "MiniMaxH3DiTModel"
 _VIDEO_VAE, _AUDIO_VAE = "AutoencoderKLMiniMaxH3", "AutoencoderKLMiniMaxH3Audio"
@@ -83,5 +83,7 @@ register(
             block_tokens=_BLOCKS,
             usual_size=(864, 480, 124),
         ),
+        # Its tiles are small. What counts is a third copy of the video in float32, which diffusers' pipeline makes.
+        decoders={"MiniMaxH3VideoViTDecoder3d": DecoderTraits(pixel=12, maps=1, holds_all_frames=True)},
     )
 )  # fmt: skip
