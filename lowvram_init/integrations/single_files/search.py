@@ -75,8 +75,8 @@ class ComponentSearch:
         names = [name for name, entry in index.items() if isinstance(entry, list) and any(entry[:2])]
         names = [name for name in names if name.isidentifier() and name not in optional and "tokenizer" not in name]
         names = [name for name in names if "processor" not in name]
-        # The third item of a modular entry may point to another repository.
-        return [name for name in names if (self._base.folder / name / "config.json").exists() or index[name][2:]]
+        pointed = [name for name in names if isinstance(index[name][-1], dict)]  # They may be in another repository.
+        return [name for name in names if name in pointed or (self._base.folder / name / "config.json").exists()]
 
     def _denoisers(self, names: Sequence[str], taken: set[str]) -> dict[str, Files]:
         main = next((name for name in _DENOISERS if name in names), None)
