@@ -1,17 +1,22 @@
 """The files of ComfyUI's templates for the newer families, with only the DiT's or the checkpoint's name given."""
 
 import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import diffusers
+import huggingface_hub
 import models_folder
 import pytest
 import server
 import torch
+from accelerate import init_empty_weights
+from original_names import to_original
+from templates import writing
 
-from lowvram_init import load_pipeline
+from lowvram_init import CheckpointError, load_pipeline
 from lowvram_init.integrations.single_files import open_configs
 
 pytestmark = pytest.mark.long
@@ -74,3 +79,68 @@ def test_so_does_flux_3s_on_the_newer_diffusers(tmp_path):
     environment["PYTHONPATH"] += f":{server.RIG.parent}:{Path(__file__).parent}"
     done = subprocess.run([sys.executable, "-c", code, tmp_path], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+# By published shapes: the naming of their files, changes to the DiT's config, and the base for each file's name.
+BASES = {
+    "flux.1-dev": (
+        "flux",
+        {},
+        {
+            "flux1-dev-fp8": "FLUX.1-dev",
+            "mine": "FLUX.1-dev",
+            "flux1-krea-dev_fp8_scaled": "FLUX.1-Krea-dev",
+            "flux1-dev-kontext_fp8_scaled": "FLUX.1-Kontext-dev",
+        },
+    ),
+    "flux.1-dev schnell": ("flux", {"guidance_embeds": False}, {"mine": "FLUX.1-schnell"}),
+    "flux.1-dev fill": ("flux", {"in_channels": 384, "out_channels": 64}, {"flux1-fill-dev": "FLUX.1-Fill-dev"}),
+    "flux.2-klein-4b": (
+        "klein",
+        {},
+        {"flux-2-klein-4b-fp8": "FLUX.2-klein-4B", "flux-2-klein-base-4b": "FLUX.2-klein-base-4B"},
+    ),
+    "flux.2-dev": ("klein", {}, {"flux2_dev_fp8mixed": "FLUX.2-dev"}),
+    "z-image-turbo": ("z-image", {}, {"z_image_turbo_bf16": "Z-Image-Turbo", "z_image_int8_convrot": "Z-Image"}),
+    "sd3.5-large": (
+        "sd3",
+        {},
+        {
+            "sd3.5_large_fp8_scaled": "stable-diffusion-3.5-large",
+            "sd3.5_large_turbo": "stable-diffusion-3.5-large-turbo",
+        },
+    ),
+    "qwen-image-20b": (
+        "qwen-image",
+        {},
+        {
+            "qwen_image_fp8_e4m3fn": "Qwen-Image",
+            "qwen_image_2512_fp8_e4m3fn": "Qwen-Image-2512",
+            "qwen_image_edit_2509_int8_convrot": "Qwen-Image-Edit-2509",
+            "qwen_image_edit_fp8_e4m3fn": "Qwen-Image-Edit",
+        },
+    ),
+    "krea-2": ("krea2", {}, {"krea2_turbo_fp8_scaled": "Krea-2-Turbo"}),
+    "wan2.2-t2v-a14b": ("wan", {}, {"wan2.2_t2v_low_noise_14B_fp8_scaled": "Wan2.2-T2V-A14B-Diffusers"}),
+    "wan2.2-i2v-a14b": ("wan", {}, {"wan2.2_i2v_high_noise_14B_fp8_scaled": "Wan2.2-I2V-A14B-Diffusers"}),
+    "sdxl-base-1.0": (
+        "sdxl",
+        {},
+        {"juggernautXL": "stable-diffusion-xl-base-1.0", "sd_xl_turbo_1.0_fp16": "sdxl-turbo"},
+    ),
+}
+
+
+@pytest.mark.parametrize("family", BASES)
+def test_a_full_size_file_asks_for_its_own_base(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    naming, changes, bases = BASES[family]
+    configs = writing.configs(family.split()[0])
+    config = (configs.get("transformer") or configs["unet"]) | changes
+    with init_empty_weights(include_buffers=True):
+        state = getattr(diffusers, config["_class_name"]).from_config(config).state_dict()
+    writing.save(file := tmp_path / "file", to_original(naming, {name: t.to("meta") for name, t in state.items()}))
+    for name, base in bases.items():
+        file = file.rename(tmp_path / f"{name}.safetensors")
+        with pytest.raises(CheckpointError, match=rf"from the Hub: '[\w-]+/{re.escape(base)}' .*give base"):
+            load_pipeline(file, local_files_only=True)
