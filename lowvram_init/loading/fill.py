@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lowvram_init.checkpoint.stored import StoredTensor, as_rows
 from lowvram_init.loading.chunks import ChunkLoader
 from lowvram_init.loading.jobs import SliceJob, Target
-from lowvram_init.loading.layout import Holder, file_ranges, holders
+from lowvram_init.loading.layout import Holder, as_stored, file_ranges, holders
 from lowvram_init.model.model import Weight, WeightSlice
 from lowvram_init.model.skeleton import replace_data
 from lowvram_init.offload.segments import PinnedTensor
@@ -54,6 +54,7 @@ def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, zeroe
 
 def fill(placements: Sequence[WeightPlacement], chunks: ChunkLoader, device: torch.device) -> dict[Weight, float]:
     """All that can stream in one pass over the files, then the others one at a time. Gives what quantizing lost."""
+    placements = [placement._replace(weight=as_stored(placement.weight)) for placement in placements]
     _fill_together([p for p in placements if not _needs_whole_layer(p.weight)], chunks)
     for placement in placements:
         if _needs_whole_layer(placement.weight):

@@ -71,8 +71,15 @@ def final_tensors(weight: Weight) -> list[Tensor]:
     return [inner for parameter in parameters if parameter is not None for inner in plain_tensors(parameter)]
 
 
+def as_stored(weight: Weight) -> Weight:
+    """An adapter's factor that needs no arithmetic is read like any other weight, and so can stay in its file."""
+    stored = weight.deltas[0].stored if weight.deltas else None
+    return dataclasses.replace(weight, slices=[WeightSlice.whole(stored)], deltas=()) if stored else weight
+
+
 def file_ranges(weight: Weight) -> list[StoredTensor | None]:
     """For each holder, the range of a file that has its final bytes, if there is one."""
+    weight = as_stored(weight)
     own = holders(weight)
     if weight.padded or weight.deltas or not weight.is_parameter or not weight.tensor.is_contiguous():
         return [None] * len(own)

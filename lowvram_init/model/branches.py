@@ -48,6 +48,7 @@ class Factor(NamedTuple):
 
     shape: Sequence[int]
     compute: Callable[[], Tensor]
+    stored: StoredTensor | None = None  # A file has its very values.
 
 
 def with_branches(model: Model) -> Model:
@@ -126,7 +127,9 @@ def _branch(shape: Sequence[int], parts: Sequence[Part], rank_multiple: int) -> 
             column += rows.shape[1]
         return joined
 
-    return {BRANCH[0]: Factor((rank + padding, width), down), BRANCH[1]: Factor((height, rank + padding), up)}
+    stored = parts[0].adapter.stored_down if len(parts) == 1 else None
+    stored = stored if stored and stored.shape == (rank + padding, width) else None
+    return {BRANCH[0]: Factor((rank + padding, width), down, stored), BRANCH[1]: Factor((height, rank + padding), up)}
 
 
 def _registered(weight: Weight, name: str, factor: Factor) -> Weight:
@@ -134,5 +137,5 @@ def _registered(weight: Weight, name: str, factor: Factor) -> Weight:
     for owner in weight.owners.values():
         owner.register_parameter(name, parameter)
     # No cache entry holds it, so it needs no fingerprint of its own.
-    delta = Delta(factor.compute, fingerprint="")
+    delta = Delta(factor.compute, fingerprint="", stored=factor.stored)
     return Weight(f"{weight.path}.{name}", parameter, weight.owners, [], deltas=(delta,))

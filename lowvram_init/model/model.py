@@ -75,6 +75,7 @@ class Delta(NamedTuple):
 
     compute: Callable[[], Tensor]
     fingerprint: str | None  # None where nothing identifies it, so that it cannot be cached
+    stored: StoredTensor | None = None  # Where the change is all of the weight, a file may have its very values.
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from lowvram_init.model.kinds import Role
 from lowvram_init.model.model import Component, Model, Weight
 from lowvram_init.model.transposed import with_transposed
 from lowvram_init.planning.options import Options
-from lowvram_init.planning.stored_formats import stored_formats
+from lowvram_init.planning.stored_formats import stored_formats, with_adapters_beside
 from lowvram_init.quant.formats import Format
 
 _EXPORT_AGAIN = "Leave the option out, or export the original model again."
@@ -19,6 +19,7 @@ _EXPORT_AGAIN = "Leave the option out, or export the original model again."
 def assign_formats(model: Model, options: Options) -> Model:
     """The model with a format on each weight that is to be quantized, or is stored so."""
     model = with_transposed(model, {w for c in model.components for w in _to_transpose(model, c, options)})
+    model = with_adapters_beside(model)
     formats: dict[Weight, Format] = {}
     for component in model.components:
         if _is_final(component):

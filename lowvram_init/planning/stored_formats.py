@@ -1,7 +1,9 @@
 """Which weights of a quantized checkpoint keep their stored format. The others are decoded as they are read."""
 
+import dataclasses
 import itertools
 
+from lowvram_init.adapters.change import adapter_of
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.errors import OptionError
 from lowvram_init.model.groups import block_of, streamed_blocks
@@ -9,6 +11,9 @@ from lowvram_init.model.model import Component, Model, Weight, WeightSlice
 from lowvram_init.quant.formats import Format
 from lowvram_init.quant.formats.cast import Cast
 from lowvram_init.quant.formats.stacked import Stacked
+from lowvram_init.system.sizes import MIB
+
+_LARGE = 8 * MIB
 
 
 def stored_formats(model: Model, component: Component) -> dict[Weight, Format]:
@@ -23,6 +28,36 @@ def stored_formats(model: Model, component: Component) -> dict[Weight, Format]:
         if weight.is_stored_quantized and whole and (weight in linears or (looked_up and len(weight.slices) == 1)):
             formats[weight] = _format_of(weight)
     return formats
+
+
+def with_adapters_beside(model: Model) -> Model:
+    """A quantized file's large unquantized layers count as stored in a format, if a low-rank adapter changes them.
+
+    The adapter then runs beside them, as it does in the layers around them. Merged, they would have to leave the file.
+    """
+    linears = set()
+    for component in (c for c in model.components if any(weight.is_stored_quantized for weight in c.weights)):
+        known = streamed_blocks(component)
+        linears |= {weight for weight in model.linear_weights(component) if block_of(weight.path, known)}
+
+    def change(weight: Weight) -> Weight:
+        if weight not in linears or weight.like.nbytes < _LARGE or not _could_stay_in_its_file(weight):
+            return weight
+        source, bare = weight.sources[0], dataclasses.replace(weight.sources[0], deltas=())
+        cast = StoredTensor.quantized(source.name, source.shape, Cast.of(source.dtype), [bare])
+        whole = WeightSlice.whole(dataclasses.replace(cast, deltas=source.deltas))
+        return dataclasses.replace(weight, slices=[whole])
+
+    return model.with_weights(change)
+
+
+def _could_stay_in_its_file(weight: Weight) -> bool:
+    if len(weight.slices) != 1 or len(weight.sources) != 1 or weight.deltas:
+        return False
+    source = weight.sources[0]
+    is_final = (source.shape, source.dtype) == (weight.like.shape, weight.like.dtype) and source.file.best_mapped
+    is_low_rank = bool(source.deltas) and all(adapter_of(delta).adapter.is_low_rank for delta in source.deltas)
+    return is_final and is_low_rank and dataclasses.replace(source, deltas=()).is_plain
 
 
 def _format_of(weight: Weight) -> Format:

@@ -68,6 +68,11 @@ class Adapter(abc.ABC):
         """What alpha is divided by. It is None where alpha does not count."""
         return None
 
+    @property
+    def stored_down(self) -> StoredTensor | None:
+        """The second factor of a low-rank change, if it is a stored matrix as it is."""
+        return None
+
     def scaled_factors(self, rows: slice, columns: slice, strength: float) -> list[Tensor]:
         first, *others = self.factors(rows, columns, read_values)
         return [first * (strength * self.scaling), *others]

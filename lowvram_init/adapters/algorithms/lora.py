@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lowvram_init.adapters.algorithms.base import ALL, NAMED, Adapter, Reader, read_values, register
 from lowvram_init.adapters.algorithms.difference import BiasDifference
+from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.quant.linear import Arithmetic
 
 _UP_BLOCK, _DOWN_BLOCK = 1 << 21, 1 << 18  # elements
@@ -50,6 +51,11 @@ class Lora(Adapter):
     @property
     def _is_transposed(self) -> bool:
         return bool(self.alpha.settings.get("fan_in_fan_out"))
+
+    @property
+    def stored_down(self) -> StoredTensor | None:
+        down = self.tensors[self._down]
+        return down if down.is_plain and not self._is_transposed and "mid" not in self.tensors else None
 
     def check(self) -> None:
         shape = self.product_shape(self._up, self._down, "mid")
