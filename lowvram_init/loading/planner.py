@@ -27,7 +27,7 @@ from lowvram_init.planning.auto import Choice, choose_formats
 from lowvram_init.planning.budget import Budget
 from lowvram_init.planning.device_budget import find_budget
 from lowvram_init.planning.estimator import make_estimator
-from lowvram_init.planning.granularity import choose_granularity
+from lowvram_init.planning.granularity import choose_granularity, savers_for
 from lowvram_init.planning.inventory import Inventory, include_advice
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.phase_layout import GroupSize
@@ -97,9 +97,15 @@ def place(model: Model, options: Options, runtime: RuntimeConfig, budget: Budget
     sizes = functools.cache(functools.partial(Sizer(runtime, through_cache).groups, model.components))
     granularity, plan = choose_granularity(
         lambda granularity: make_plan(
-            list(sizes(granularity).values()), budget, runtime.mode, estimator, requests, savers
+            list(sizes(granularity).values()),
+            budget,
+            runtime.mode,
+            estimator,
+            requests,
+            savers_for(granularity, savers),
         )
     )
+    savers = savers_for(granularity, savers)
     return LoadPlan(
         model, plan, sizes(granularity), budget, estimator, savers, through_cache, granularity, skeleton=model
     )

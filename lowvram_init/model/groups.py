@@ -10,6 +10,7 @@ from lowvram_init.model.model import Component, Weight
 from lowvram_init.system.sizes import MIB
 
 _LARGE_LAYER = 16 * MIB
+_HUGE_LAYER = 512 * MIB  # Two buffers of that size are too much for a small card.
 _MOST_PARTS = 64  # a smaller part of a block, such as a norm, is not worth a copy of its own
 
 
@@ -117,6 +118,9 @@ def split(
     stays = {
         path: b for path, b in whole.items() if first_blocks_stay and component.role is Role.DIT and path.endswith(".0")
     }
+    # A video DiT's modulation layers are as large as a block, and its requests need that memory.
+    is_split_video_dit = component.traits.token_chunks is not None and granularity is not Granularity.BLOCKS
+    has_lone_layers = component.role is Role.ENCODER or is_split_video_dit
     for weight in component.weights:
         homes = {block_of(path, known) for path in weight.owners}
         name = homes.pop() if len(homes) == 1 else None
@@ -126,7 +130,7 @@ def split(
             group = groups.setdefault(name, WeightGroup(name, Kind.BLOCK, component, [known[name]]))
         elif weight.format and weight.format.needs_whole_layer:  # only its own call can fetch such a tensor
             group = fixed
-        elif component.role is Role.ENCODER and not homes and (kind := _lone_kind(component, weight)):
+        elif has_lone_layers and not homes and (kind := _lone_kind(component, weight, granularity)):
             group = groups[weight.name] = WeightGroup(
                 weight.name, kind, component, list(dict.fromkeys(weight.owners.values()))
             )
@@ -136,13 +140,18 @@ def split(
     return [fixed, *([non_block] if non_block.weights and non_block is not fixed else []), *groups.values()]
 
 
-def _lone_kind(component: Component, weight: Weight) -> Kind | None:
+def _lone_kind(component: Component, weight: Weight, granularity: Granularity) -> Kind | None:
     owners = weight.owners.values()
     if weight.like.dim() != 2 or any(next(owner.children(), None) is not None for owner in owners):
         return None
     large = weight.like.nbytes >= _LARGE_LAYER
+    if all(isinstance(owner, nn.Embedding) and owner in component.traits.vocabularies for owner in owners):
+        return Kind.TABLE
     if all(type(owner) is nn.Embedding for owner in owners):
         # Models read small tables, such as positions, without calling them.
         vocabulary = any(owner in component.traits.vocabularies for owner in owners)
         return Kind.TABLE if large or vocabulary else None
+    is_huge = weight.like.nbytes >= _HUGE_LAYER and not weight.format
+    if is_huge and granularity is not Granularity.BLOCKS and all(type(owner) is nn.Linear for owner in owners):
+        return Kind.TABLE
     return Kind.LAYER if large else None

@@ -18,8 +18,8 @@ class Kind(enum.Enum):
     FIXED = "fixed"  # buffers, and whatever else never leaves it
     NON_BLOCK = "non_block"  # the layers outside the blocks: on the card whenever their component runs
     BLOCK = "block"  # one of a stack of repeated blocks, or a part of one
-    LAYER = "layer"  # a large layer of an encoder, outside its blocks
-    TABLE = "table"  # an encoder's embedding, which can be looked up on the host
+    LAYER = "layer"  # a large layer of an encoder or a video DiT, outside its blocks
+    TABLE = "table"  # an encoder's embedding or a huge linear layer, which is used from the host
 
     @property
     def streams(self) -> bool:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 from lowvram_init.errors import UnsupportedError
 from lowvram_init.model.kinds import Kind
 from lowvram_init.offload.call_wrappers import outside_graphs, remove_streaming_wrapper, set_streaming_wrapper
+from lowvram_init.offload.host_layers import call_from_host
 from lowvram_init.offload.prefetcher import Prefetcher
 from lowvram_init.offload.state import OffloadGroup, State, never_fetched
 from lowvram_init.planning.phase_layout import transit_bytes
@@ -174,10 +174,9 @@ class Residency:
             if group.state is not State.OFFLOADED:
                 return call(*args, **kwargs)
             with self._streamed(group), _refusing_backward(group):
-                if group.kind is not Kind.TABLE:
-                    return call(*args, **kwargs)
-                args, kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
-                return call(*args, **kwargs).to(group.device)
+                if group.kind is Kind.TABLE:
+                    return call_from_host(group, call, args, kwargs)
+                return call(*args, **kwargs)
 
     @contextlib.contextmanager
     def _streamed(self, group: OffloadGroup) -> Iterator[None]:

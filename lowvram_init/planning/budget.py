@@ -10,7 +10,8 @@ from lowvram_init.system import host_memory
 from lowvram_init.system.sizes import GIB, MIB, mib
 
 RESERVE = 512 * MIB
-PAGES = 24 * MIB  # the allocator reserves 20 MiB at a time for large tensors, and 2 MiB for small ones
+PAGE, SMALL_PAGE = 20 * MIB, 2 * MIB  # The allocator reserves this much at a time, for large tensors and small ones.
+PAGES = PAGE + 2 * SMALL_PAGE
 PINNABLE = 0.75  # of the host's budget: pinned pages can never be swapped or compacted
 FREE_MEMORY = "free memory"
 _VRAM, _UTILIZATION = "the vram option", "--gpu-memory-utilization"

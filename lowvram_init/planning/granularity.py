@@ -1,15 +1,15 @@
 """Choose how finely blocks are split."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lowvram_init.model.kinds import Granularity
+from lowvram_init.planning.budget import PAGE, SMALL_PAGE
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.phase_layout import transit_bytes
 from lowvram_init.planning.plan import Plan
-from lowvram_init.system.sizes import MIB
+from lowvram_init.planning.savers import S
 
-_PAGE, _SMALL_PAGE = 20 * MIB, 2 * MIB
 _MOST_IN_TRANSIT = 4  # blocks are bulky if their buffers would take more than one part in this many of the weights
 
 
@@ -36,12 +36,16 @@ def choose_granularity(plan_with: Callable[[Granularity], Plan]) -> tuple[Granul
     return granularity, plan
 
 
+def savers_for(granularity: Granularity, savers: Sequence[S]) -> list[S]:
+    return [saver for saver in savers if granularity is not Granularity.LAYERS or not saver.needs_whole_blocks]
+
+
 def lacking_pages(plan: Plan) -> int:
     """The allocator reserves whole pages, so a plan that fits by its bytes may still leave a request too little."""
     if not plan.fits:
         return 0
     peak = max(weights + activations for weights, activations in zip(plan.weights, plan.activations, strict=True))
-    return max(0, math.ceil((peak + _SMALL_PAGE) / _PAGE) - (plan.budget.card or 0) // _PAGE)
+    return max(0, math.ceil((peak + SMALL_PAGE) / PAGE) - (plan.budget.card or 0) // PAGE)
 
 
 def _is_bulky(plan: Plan) -> bool:

@@ -10,7 +10,7 @@ from lowvram_init.model.kinds import Granularity, Role
 from lowvram_init.planning.activations import ActivationEstimator
 from lowvram_init.planning.budget import Budget
 from lowvram_init.planning.cards import Card
-from lowvram_init.planning.granularity import choose_granularity
+from lowvram_init.planning.granularity import choose_granularity, savers_for
 from lowvram_init.planning.layouts import Mode
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.phase_layout import GroupSize
@@ -80,7 +80,7 @@ class Inventory:
             groups = [group for variant in variants for group in variant.groups[granularity]]
             if is_cached:
                 groups = [dataclasses.replace(group, best_mapped=True) for group in groups]
-            return make_plan(groups, budget, self.mode, estimator, requests, self.savers)
+            return make_plan(groups, budget, self.mode, estimator, requests, savers_for(granularity, self.savers))
 
         return choose_granularity(plan_with)[1]
 

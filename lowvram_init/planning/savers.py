@@ -40,6 +40,7 @@ class Saver(abc.ABC):
     effect: ClassVar[Effect]
     phase: ClassVar[Phase]  # in which running out of memory calls for it
     repeats_work: ClassVar[bool] = False  # It is slower, and so comes after the others of its effect.
+    needs_whole_blocks: ClassVar[bool] = False  # It calls a block's layers many times, and each call would stream them.
     always_on: bool = False  # the user has turned it on for every request
 
     @abc.abstractmethod

@@ -26,11 +26,12 @@ class BlockChunking(MemorySaver):
     effect = Effect.ROUNDING
     phase = Phase.DENOISE
     repeats_work = True
-    tokens: int = 2048
+    needs_whole_blocks = True
+    tokens: int
 
     @classmethod
     def for_model(cls, model: Model) -> list[BlockChunking]:
-        return [cls()] if any(component.traits.token_chunks for component in model.components) else []
+        return [cls(2048), cls(1024)] if any(component.traits.token_chunks for component in model.components) else []
 
     def can_help(self, activations: Activations, request: Request) -> bool:
         return activations.tokens > self.tokens
