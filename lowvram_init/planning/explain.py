@@ -1,13 +1,24 @@
 """A plan in words, as a table, and as JSON."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from lowvram_init.model.kinds import Kind
 from lowvram_init.planning.budget import FREE_MEMORY, Budget
 from lowvram_init.planning.layouts import Mode
+from lowvram_init.planning.phase_layout import GroupSize
 from lowvram_init.planning.plan import Place, Plan
 from lowvram_init.planning.request import Phase
 from lowvram_init.system.sizes import mib, table
+
+
+def _main_format(items: Sequence[GroupSize]) -> str:
+    """The one with the most bytes, and a quantized one if there is any."""
+    sizes: Counter[str] = Counter()
+    for item in [item for item in items if item.quantized] or items:
+        sizes[item.format] += item.nbytes
+    return sizes.most_common(1)[0][0]
 
 
 def _components(plan: Plan) -> dict[str, dict[str, Any]]:
@@ -28,7 +39,7 @@ def _components(plan: Plan) -> dict[str, dict[str, Any]]:
                 " while it runs" if in_steps > resident else ""
             )
         components[name] = {
-            "format": max(items, key=lambda item: (item.quantized, item.nbytes)).format,
+            "format": _main_format(items),
             "place": place,
             "bytes": sum(item.nbytes for item in items),
             "device_bytes": plan.bytes_in(Place.CARD, items),

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from lowvram_init.planning.request import Request
 from lowvram_init.planning.savers import Effect, Saver
 
 _SIDES = range(256, 4096 + 1, 128)
-_FRAMES = range(1, 241 + 1, 4)
+_MOST_FRAMES = 241
 _REFERENCES = range(1, 10 + 1)
 
 
@@ -50,12 +51,15 @@ def find_largest(plan: Plan, estimator: ActivationEstimator, savers: Sequence[Sa
         return requests[count - 1] if count else None
 
     if planned.frames > 1:
-        sizes = [dataclasses.replace(planned, frames=frames) for frames in _FRAMES]
+        lengths = range(1, _MOST_FRAMES + 1, math.ceil(estimator.token_frames))
+        sizes = [dataclasses.replace(planned, frames=frames) for frames in lengths]
     else:
         sizes = [dataclasses.replace(planned, width=side, height=side) for side in _SIDES]
     edits = [dataclasses.replace(planned, references=count) for count in _REFERENCES] if estimator.cached_token else []
     edit = last_that_fits(edits, savers)
     # A request gets tiles before it gets the reserve.
     milder = [saver for saver in savers if saver.effect is not Effect.PIXELS]
-    untiled = last_that_fits(sizes, milder, dataclasses.replace(plan.budget, spare=0))
-    return Largest(last_that_fits(sizes, savers), untiled, edit.references if edit else None)
+    largest = untiled = last_that_fits(sizes, savers)
+    if len(milder) < len(savers):
+        untiled = last_that_fits(sizes, milder, dataclasses.replace(plan.budget, spare=0))
+    return Largest(largest, untiled, edit.references if edit else None)
