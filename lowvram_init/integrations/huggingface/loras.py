@@ -3,8 +3,9 @@
 import fnmatch
 import glob
 import json
+import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lowvram_init.adapters.change import ScaledAdapter, adapter_of, are_copies
@@ -52,7 +53,9 @@ class LoraSet:
         main = only if only is not None else next((name for name in ("transformer", "unet") if name in paths), "")
         paths[main] = repository.folder / main / "config.json"
         self._configs = {name: repository.read_json(path) for name, path in paths.items() if path.exists()}
-        self._loras = [MatchedLora(lora, self._configs, lora.component or main) for lora in loras]
+        self._loras = [
+            MatchedLora(lora, self._configs, lora.component or _by_name(lora, paths) or main) for lora in loras
+        ]
         self._plan_only = plan_only
 
     @property
@@ -80,6 +83,13 @@ class LoraSet:
             lora.refuse_misfits()
         for lora in () if self._plan_only else self._loras:
             lora.check_values()
+
+
+def _by_name(lora: Lora, components: Collection[str]) -> str | None:
+    """Wan2.2's two DiTs have the same layers, so only a LoRA's name tells that it is for the second."""
+    name = os.path.basename(lora.path).lower()
+    is_for_low_noise = re.search(r"low[-_ .]?noise", name) and not re.search(r"high[-_ .]?noise", name)
+    return "transformer_2" if is_for_low_noise and "transformer_2" in components else None
 
 
 class MatchedLora:
