@@ -5,6 +5,7 @@ One trial takes a few minutes and up to 20 GiB of RAM. An export takes its real 
 
 import argparse
 import dataclasses
+import io
 import json
 import re
 import shlex
@@ -16,12 +17,17 @@ from pathlib import Path
 from typing import Any
 
 import rig
+from PIL import Image
 from rig import recipe_page, server
+
+from lowvram_init.planning.cards import OVERHEAD
+from lowvram_init.system.sizes import MIB
 
 OUT = rig.ROOT / "build/trials"
 EXPORTS, CACHE = OUT / "exports", OUT / "cache"
 INT8, TWICE = "--quantization int8", ("1024x1024",) * 2
 STEP = r"each denoising step: ([\d,]+) MiB"
+TIMEOUT = 3600  # seconds, for a start and for a request
 MOST_CACHED_MIB = 256  # reserved and not allocated, after a request
 CLIP_MIB = 371  # 832x480x81 in float32: upstream frees it only after we have emptied the cache
 
@@ -41,6 +47,8 @@ class Trial:
     expandable: bool = True
     most_step_mib: int | None = None  # and then the log's count must be the plan's
     forbidden: str | None = None  # in the log
+    template: str | None = None  # The model is this file of `rig.templates`, with the family's folder as its base.
+    video_fields: dict[str, Any] | None = None  # Each request is then for a video from an image.
 
 
 def options(**given: object) -> str:
@@ -71,6 +79,47 @@ def steps(format: str, vram_mib: int, most_step_mib: int) -> Trial:
     return Trial(24_000, flags, TWICE, most_card_mib=vram_mib, most_step_mib=most_step_mib, forbidden="in tiles")
 
 
+def template(name: str, gigabytes: int, family: str, file: str, size: str, lora: str = "", **fields: Any) -> Trial:
+    """A ComfyUI template's files, on what `plan --card` takes to be free, and within 6 GiB of the host."""
+    given = {"base": str(rig.TEMPLATES / family), "ram": "12GiB", "size": size}
+    given |= {"loras": [str(rig.TEMPLATES / "ComfyUI/models/loras" / lora)]} if lora else {}
+    return Trial(
+        gigabytes * 1024 - OVERHEAD // MIB,
+        options(**given),
+        (size,),
+        family=name,
+        most_host_mib=6 * 1024,
+        least_free_mib=400 if gigabytes > 4 else 0,
+        template=file,
+        video_fields=fields,
+    )
+
+
+# Every step takes the same memory, so each stage or DiT runs only one.
+ONE_STEP_EACH = json.dumps({"stage_1_sigmas": [1, 0], "stage_2_sigmas": [0.85, 0]})
+TEMPLATES = {
+    "ltx-2.3": {
+        "family": "ltx-2.3",
+        "file": "checkpoints/ltx-2.3-22b-dev-fp8.safetensors",
+        "lora": "ltx_2.3_22b_distilled_1.1_lora_dynamic_fro09_avg_rank_111_bf16.safetensors",
+        "size": "1280x704x121",
+        "extra_params": ONE_STEP_EACH,
+    },
+    "ltx-2.5": {
+        "family": "ltx-2.5",
+        "file": "diffusion_models/ltx-2.5-22b-distilled-transformer-comfy-int8-convrot.safetensors",
+        "size": "1280x704x121",
+        "extra_params": ONE_STEP_EACH,
+    },
+    "wan-i2v": {
+        "family": "wan2.2-i2v-a14b",
+        "file": "diffusion_models/wan2.2_i2v_high_noise_14B_fp8_scaled.safetensors",
+        "size": "640x640x81",
+        "num_inference_steps": 2,
+        "guidance_scale": 1,
+        "boundary_ratio": 0.85,
+    },
+}
 RECIPES = sorted(rig.ROOT.glob("recipes/*.md"))
 EDIT = ("1248x832:4",)
 TRIALS = {
@@ -111,6 +160,7 @@ TRIALS = {
         most_host_mib=3072,
     ),
     "export-20b": Trial(15_000, "", family="qwen-image", exported=True),
+    **{f"{name}-{card}gb": template(name, card, **own) for name, own in TEMPLATES.items() for card in (4, 6)},
     **{f"recipe-{path.stem}": recipe(path) for path in RECIPES if "Peak on the card" in path.read_text()},
 }
 
@@ -120,16 +170,27 @@ def step_mib(pattern: str, text: str) -> int:
     return int(found[1].replace(",", "")) if found else 0
 
 
+def send(running: server.Server, request: str, trial: Trial) -> Any:
+    if trial.video_fields is None:
+        return running.send(request)
+    width, height, frames = map(int, request.split("x"))
+    Image.new("RGB", (width, height)).save(picture := io.BytesIO(), "PNG")
+    fields = {"prompt": "a red fox in snow", "size": f"{width}x{height}", "num_frames": frames, "seed": 2301}
+    files = {"input_reference": ("first.png", picture.getvalue(), "image/png")}
+    return running.client.post("/v1/videos/sync", data=fields | trial.video_fields, files=files)
+
+
 def serve(model: Path, trial: Trial, out: Path) -> dict[str, Any]:
     flags, faults = ["--load-format", "lowvram", *shlex.split(trial.flags)], []
     env = {} if trial.expandable else {"PYTORCH_ALLOC_CONF": "expandable_segments:False"}
-    with server.Server(model, flags, trial.card_mib, out, hollow=True, env=env) as running:
+    env["VLLM_OMNI_VIDEO_SYNC_TIMEOUT"] = str(TIMEOUT)
+    with server.Server(model, flags, trial.card_mib, out, hollow=True, env=env, timeout=TIMEOUT) as running:
         if not running.wait_until_ready():
             return {"faults": [f"it did not start: {running.first_error()}"]}
         streamed, cached = [], 0
         for request in trial.requests:
             logged = len(running.log)
-            if not (response := running.send(request)).is_success:
+            if not (response := send(running, request, trial)).is_success:
                 faults.append(f"{request} got status {response.status_code}: {response.text[:300]}")
             streamed.append("".join(re.findall(r"Streamed for .*?: (.*)", running.log[logged:])))
             card = running.card()
@@ -137,7 +198,7 @@ def serve(model: Path, trial: Trial, out: Path) -> dict[str, Any]:
     figures = {"least_free_mib": trial.card_mib - card.fullest, "cached_mib": cached, "refusals": card.refusals}
     if figures["least_free_mib"] < trial.least_free_mib:
         faults.append(f"the card had under {trial.least_free_mib} MiB free")
-    most_cached = MOST_CACHED_MIB + (CLIP_MIB if trial.family == "wan" else 0)
+    most_cached = MOST_CACHED_MIB + (CLIP_MIB if trial.family.startswith("wan") else 0)
     if cached > most_cached:
         faults.append(f"a request left over {most_cached} MiB in the cache")
     if card.lost_workspaces and trial.expandable:
@@ -160,6 +221,8 @@ def serve(model: Path, trial: Trial, out: Path) -> dict[str, Any]:
 
 def run(name: str) -> dict[str, Any]:
     trial, out = TRIALS[name], OUT / name
+    if trial.template:
+        return serve(rig.templates(trial.family) / trial.template, trial, out)
     if trial.files:
         folder = rig.hollow_files()
         components = {name: [str(folder / file) for file in files] for name, files in trial.files.items()}
