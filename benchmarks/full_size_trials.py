@@ -111,6 +111,12 @@ TEMPLATES = {
         "size": "1280x704x121",
         "extra_params": ONE_STEP_EACH,
     },
+    "minimax-h3": {
+        "family": "MiniMax-H3",
+        "file": "diffusion_models/minimax_h3_fl2va_pruned_int8_convrot.safetensors",
+        "size": "864x480x124",
+        "num_inference_steps": 1,
+    },
     "wan-i2v": {
         "family": "wan2.2-i2v-a14b",
         "file": "diffusion_models/wan2.2_i2v_high_noise_14B_fp8_scaled.safetensors",

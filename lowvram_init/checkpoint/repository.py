@@ -63,6 +63,8 @@ class Repository:
         return sorted(name for name in names if not name.startswith("._"))
 
     def read_json(self, path: Path) -> dict[str, Any]:
+        if path in self.amendments and not path.exists():
+            return dict(self.amendments[path])
         try:
             data = path.read_bytes()
         except OSError as error:
@@ -136,7 +138,7 @@ class Repository:
             return self.folder
         shadow = Path(tempfile.mkdtemp(prefix="lowvram-"))
         atexit.register(shutil.rmtree, shadow, ignore_errors=True)
-        for path in files:
+        for path in {*files, *marked}:
             target = shadow / path.relative_to(self.folder)
             target.parent.mkdir(parents=True, exist_ok=True)
             if path in marked:
@@ -153,14 +155,15 @@ class Repository:
         return config | self.amendments.get(path, {})
 
     def amend(self, path: Path, values: Mapping[str, Any]) -> None:
-        """Change a config to suit a file that replaces a component. The config on the disk stays as it is."""
+        """Change or add a config, to suit a file that is given for a component. What is on the disk stays as it is."""
         readable = self.readable_folder
         self.amendments.setdefault(path, {}).update(values)
         if readable == self.folder:
             del self.readable_folder
             return
         copy = readable / path.relative_to(self.folder)  # Other libraries may hold this folder's name already.
-        copy.unlink()
+        copy.parent.mkdir(exist_ok=True)
+        copy.unlink(missing_ok=True)
         copy.write_text(json.dumps(self.read_config(path)))
 
     def _has_known_quantization(self, path: Path) -> bool:

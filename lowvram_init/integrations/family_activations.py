@@ -45,6 +45,7 @@ def _denoiser(module: nn.Module) -> DenoiserTraits:
         traits,
         batches_guidance=traits.batches_guidance and (from_diffusers or bool(family and family.batched_in_omni)),
         guided_rows=2 if from_diffusers else traits.guided_rows,  # diffusers runs any further branches apart.
+        is_usually_guided=vars(module).get("_lowvram_guided", traits.is_usually_guided),  # Its pipeline may have said.
         caches_prefix=any(getattr(owner, "causal_condition", False) for owner in (config, module)),
         cache_outlives_steps=from_diffusers,
     )

@@ -13,9 +13,11 @@ def _count(value: object) -> int:
 
 def _is_guided(arguments: Mapping[str, Any], usual: Request, pipeline: object) -> bool:
     """Whether a second, negative branch runs."""
+    family = families.of_pipeline(type(pipeline).__name__)
+    if family and family.is_guided:
+        return family.is_guided(pipeline, arguments)
     if usual.guided and "guidance_scale" in arguments:  # it runs both in one batch, with or without a negative prompt
         scale = arguments["guidance_scale"]
-        family = families.of_pipeline(type(pipeline).__name__)
         least = family.unguided_scale if family else 1
         return not isinstance(scale, int | float) or scale > least
     has_negative = any(arguments.get(name) is not None for name in ("negative_prompt", "negative_prompt_embeds"))

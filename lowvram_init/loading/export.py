@@ -79,7 +79,7 @@ def _side_files(model: Model) -> list[Path]:
     """Configs, tokenizers, and whole folders that the model did not ask us to read."""
     root = model.repository.folder
     rewritten = {root, *model.checkpoints}
-    files = (path for path in model.repository.files() if path.is_file())
+    files = sorted({*filter(Path.is_file, model.repository.files()), *model.repository.amendments})
     return [path for path in files if not (path.parent in rewritten and _WEIGHT_FILE.search(path.name))]
 
 
@@ -135,7 +135,7 @@ def _write_files(model: Model, out: Path, staging: Path, device: torch.device, e
         for folder, quantized in formats.items()
     }
     side_files = _side_files(model)
-    size = sum(path.stat().st_size for path in side_files)
+    size = sum(path.stat().st_size for path in side_files if path.exists())
     size += sum(layout.size for layout in layouts.values())
     if size > (free := shutil.disk_usage(staging).free):
         raise BudgetError(f"{out} needs {mib(size)}, and its disk has {mib(free)} free. Free some, or use another.")

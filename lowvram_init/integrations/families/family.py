@@ -35,6 +35,7 @@ class Base:
     # For each pattern, the shape of the denoiser's tensor that matches it, or None where no tensor does.
     shapes: Mapping[str, tuple[int, ...] | None] = field(default_factory=dict)
     file_name: str = ""  # This pattern tells its files from those of other bases with the same shapes.
+    file_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # They take the place of its family's.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Family:
 
     # Large components that its usual requests never call. They are loaded only where the user names a source.
     optional_components: tuple[str, ...] = field(default=(), kw_only=True)
+
+    # The index's entry for each component that a base may lack. It has its class's defaults and `config_changes`.
+    extra_components: Mapping[str, tuple[str, str]] = field(default_factory=dict, kw_only=True)
 
     # Its single files.
     signs: tuple[str, ...]  # Each of these patterns matches a tensor of its denoiser, under any trainer's names.
@@ -85,6 +89,8 @@ class Family:
     rowwise: bool = False  # Its blocks take each image's values in the first dimension, and nothing else there.
     batched_in_omni: bool = False  # vLLM-Omni runs both guidance branches in one pass.
     unguided_scale: float = 1  # Its pipeline runs no negative branch up to this `guidance_scale`.
+    # Whether a call with these arguments runs further branches, where no one scale says so.
+    is_guided: Callable[[Any, Mapping[str, Any]], bool] | None = None
     guidance_argument: str = "guidance_scale"  # Its pipeline takes a base's `guidance` under this name.
     sensitive_stack: str | None = None  # The path of the blocks that vLLM-Omni's authors leave unquantized.
 

@@ -102,6 +102,26 @@ def read_gemma_4(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoin
     return _with_names(_part(checkpoint, "text_encoder"), _GEMMA_4)
 
 
+def read_upsampler(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
+    """It runs once in a request, so its gigabyte is better left in its file than kept on the host."""
+    for stored in checkpoint.values():
+        stored.file.best_mapped = True
+    return checkpoint
+
+
+def upsampler_config(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Of one that doubles the width and the height. Any other file then fails to fit."""
+    first = checkpoint.get("initial_conv.weight")
+    if first is None or len(first.shape) != 5:
+        return {}
+    found = {
+        "mid_channels": first.shape[0],
+        "num_blocks_per_stage": sum(bool(re.fullmatch(r"res_blocks\.\d+\.conv1\.weight", name)) for name in checkpoint),
+        "use_rational_resampler": "upsampler.conv.weight" in checkpoint,
+    }
+    return {key: value for key, value in found.items() if config.get(key) != value}
+
+
 def _owner(name: str) -> str | None:
     return next((owner for owner, start in _OWNERS.items() if re.match(start, name)), None)
 

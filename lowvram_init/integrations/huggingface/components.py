@@ -97,8 +97,11 @@ def open_checkpoints(
         reading = _best_reading(tensors, target)
         _refuse_misfit(reading, list(tensors), " and ".join(sources))
         apply_markers(tensors, repository, subfolder, target.class_name, alone=only is not None)
+        path = repository.folder / subfolder / "config.json"
+        if not path.exists():
+            repository.amend(path, {"_class_name": target.class_name})
         if reading.changes:
-            repository.amend(repository.folder / subfolder / "config.json", reading.changes)
+            repository.amend(path, reading.changes)
         replaced[subfolder] = _under_published_names(_with_head(reading, " and ".join(sources)), target)
     changes = LoraSet(repository, loras, only, plan_only) if loras else None
     return CheckpointSet(repository, plan_only, replaced, changes)
@@ -161,10 +164,12 @@ def _agree(tensors: Checkpoint, expected: Expected) -> bool:
 
 def _target(repository: Repository, subfolder: str) -> _Target:
     path = repository.folder / subfolder / "config.json"
-    if not path.exists():
+    extra = {name: entry for own in families_of(repository) for name, entry in own.extra_components.items()}
+    if not path.exists() and subfolder not in extra:
         there = ", ".join(sorted(found.parent.name for found in repository.folder.glob("*/config.json"))) or "none"
         raise OptionError(f"{repository.name} has no component {subfolder!r} with a config.json. It has: {there}.")
-    config = repository.read_json(path) | {"_name_or_path": str(path.parent)}
+    config = repository.read_json(path) if path.exists() else {"_class_name": extra[subfolder][1]}
+    config |= {"_name_or_path": str(path.parent)}
     class_name = str(config.get("_class_name") or next(iter(config.get("architectures") or ()), ""))
     try:
         expected = expected_of(class_name, config)

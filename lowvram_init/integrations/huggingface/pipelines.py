@@ -61,6 +61,8 @@ def build(
             repository, components = family.diffusers_layout(repository, options.components)
             options = dataclasses.replace(options, components=components)
     index = PipelineIndex(repository, options.trust_remote_code, pipeline_class)
+    extra = {name: entry for own in families_of(repository) for name, entry in own.extra_components.items()}
+    index.values.update({name: list(extra[name]) for name in options.components if name in extra})
     optional = _optional_components(index)
     given = {name: value for name, value in (given or {}).items() if value is not None or name not in optional}
     named = {*options.components, *given}
@@ -101,7 +103,7 @@ def build(
         refuse_unread(checkpoints)
         try:
             if empty is None:
-                pipeline = _standard_pipeline(pipeline_class, index, modules, given)
+                pipeline = _standard_pipeline(pipeline_class, index, modules, dict.fromkeys(taken & {*skipped}) | given)
             else:
                 pipeline = modular.fill(empty, parts, {**modules, **given}, options.trust_remote_code)
         except (ImportError, OSError, ValueError, TypeError, KeyError) as error:

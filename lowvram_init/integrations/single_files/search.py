@@ -48,7 +48,9 @@ class ComponentSearch:
         self._file, self._base, self._folder = file, base, folder
         self._path = file.path
         self._family = families.of_pipeline(base.pipeline_class() or "") or file.family
-        self._usual_names = self._family.file_names if self._family else {}
+        self._usual_names = dict(self._family.file_names if self._family else {})
+        for own in suitable_bases(file)[:1]:
+            self._usual_names |= own.file_names
         self._fit: Callable[[str], Callable[[Checkpoint], Fit]] = functools.cache(functools.partial(fitter, base))
         self._read: dict[Path, Checkpoint] = {self._path: file.tensors}
         self._faults: dict[Path, str] = {}

@@ -1,21 +1,27 @@
 """Stand-ins for LTX-2.3 and LTX-2.5: a pipeline's folder, and the files of ComfyUI's templates."""
 
-import json
+import shutil
 
 import diffusers
 
+from templates import writing
 from templates.writing import (
     TEXT,
     VL_NAMES,
     lora,
     prefixed,
-    publish,
     quantized,
     qwen_tokenizer,
     renamed,
+    save,
     write_pipeline,
 )
 
+FINGERPRINTS = writing.FINGERPRINTS | {
+    "ltx-2.5_bf16": "7960c5dc4626650824e36f65a8e992e9",
+    "ltx_upsampler": "aed408774d694a2452f69936c32febb5",
+}
+_ENDINGS = ("bf16", "comfy-int8-convrot")
 _TINY = {
     "transformer": {"num_attention_heads": 2, "attention_head_dim": 128, "cross_attention_dim": 256, "num_layers": 2,
                     "audio_num_attention_heads": 2, "audio_cross_attention_dim": 128, "caption_channels": 256},
@@ -65,10 +71,42 @@ GEMMA_NAMES = {
 }  # fmt: skip
 
 
+# The names of the published files, below ComfyUI's `models`. The first of each pair is unquantized.
+FILES = {
+    "ltx-2.3": {
+        "dit": ("checkpoints/ltx-2.3-22b-dev", "checkpoints/ltx-2.3-22b-dev-fp8"),
+        "encoder": ("text_encoders/gemma_3_12B_it", "text_encoders/gemma_3_12B_it_fp4_mixed"),
+        "upsampler": ("latent_upscale_models/ltx-2.3-spatial-upscaler-x2-1.1",),
+        "lora": ("loras/ltx_2.3_22b_distilled_1.1_lora_dynamic_fro09_avg_rank_111_bf16",),
+    },
+    "ltx-2.5": {
+        "dit": tuple(f"diffusion_models/ltx-2.5-22b-distilled-transformer-{end}" for end in _ENDINGS),
+        "encoder": tuple(f"text_encoders/gemma4-12b-with-proj-ltx-2.5-{end}" for end in _ENDINGS),
+        "upsampler": ("latent_upscale_models/ltx-2.5-latent-spatial-upscaler-x2-bf16-1.0",),
+        "vae": ("vae/ltx-2.5-video-vae-conv-bf16",),
+        "audio": ("vae/ltx-2.5-audio-vae-bf16",),
+    },
+}
+
+
+def file(out, family, kind, is_quantized=False):
+    return out / "ComfyUI/models" / f"{FILES[family][kind][-is_quantized]}.safetensors"
+
+
 def write(out, family="ltx-2.3", full=False):
-    """The folder of a distilled base is `out/family`, and the files are in `out/family-files`. Gives both."""
+    """Gives the folder of a distilled base. At the full size, only the templates' own files are written."""
+
+    def put(kind, tensors, in_template=None, fingerprint=None):
+        if full and fingerprint:
+            assert writing.fingerprint(tensors) == FINGERPRINTS[fingerprint], fingerprint
+        if not (full and in_template):
+            save(file(out, family, kind), tensors)
+        if in_template:
+            save(file(out, family, kind, is_quantized=True), in_template)
+
     others = {"scheduler": diffusers.FlowMatchEulerDiscreteScheduler(), "tokenizer": qwen_tokenizer()}
-    folder, files = out / family, out / f"{family}-files"
+    others["tokenizer"].model_max_length = 1024 if full else 128
+    folder = out / family
     states = write_pipeline(folder, family, None if full else TINY[family], "LTX2Pipeline", others)
     own = renamed(states["transformer"], DIT_NAMES)
     dit = prefixed("model.diffusion_model.", own) | renamed(states["connectors"], CONNECTOR_NAMES)
@@ -76,22 +114,21 @@ def write(out, family="ltx-2.3", full=False):
     audio = prefixed("audio_vae.", renamed(states["audio_vae"], STATISTICS))
     audio |= prefixed("vocoder.", renamed(states["vocoder"], VOCODER_NAMES))
     gemma = renamed(states["text_encoder"], GEMMA_NAMES)
-    config = (folder / "latent_upsampler/config.json").read_text()
-    publish(files, "upscaler", states["latent_upsampler"], {"config": json.dumps(json.loads(config))})
+    put("upsampler", states["latent_upsampler"], fingerprint="ltx_upsampler")
     if family == "ltx-2.5":
         gemma |= {name: dit.pop(name) for name in list(dit) if name.startswith("text_embedding_projection")}
-        publish(files, "ltx-2.5_bf16", dit)
-        publish(files, "ltx-2.5_int8_convrot", quantized(dit, r"_blocks\.(?!.*to_gate_logits)", "convrot"))
-        publish(files, "gemma_4_bf16", gemma)
-        publish(files, "gemma_4_int8_convrot", quantized(gemma, r"^model\.layers", "convrot"))
-        publish(files, "ltx-2.5_audio_vae", audio)
-        publish(files, "ltx-2.5_conv_vae", video)
-        return folder, files
+        put("dit", dit, quantized(dit, r"_blocks\.(?!.*to_gate_logits)", "convrot"), "ltx-2.5_bf16")
+        put("encoder", gemma, quantized(gemma, r"^model\.layers", "convrot"))
+        put("audio", audio, fingerprint="ltx-2.5_audio_vae")
+        put("vae", video, fingerprint="ltx-2.5_conv_vae")
+        return folder
+    shutil.rmtree(folder / "latent_upsampler")  # The published bases of LTX-2.3 have none.
     whole = dit | prefixed("vae.", video) | audio
-    publish(files, "ltx-2.3_bf16", whole)
     kept = "0|1|46|47" if full else "0"  # Which blocks stay in bf16 is inferred from the file's size.
-    publish(files, "ltx-2.3_fp8", quantized(whole, rf"\.transformer_blocks\.(?!({kept})\.)", "fp8"))
-    publish(files, "ltx-2.3_distilled_lora", lora(own, "", 111 if full else 4, alpha=False))  # the template's mean rank
-    publish(files, "gemma_3_bf16", gemma)
-    publish(files, "gemma_3_fp4", quantized(gemma, r"^model\.layers", "nvfp4"))  # The published file mixes formats.
-    return folder, files
+    put("dit", whole, quantized(whole, rf"\.transformer_blocks\.(?!({kept})\.)", "fp8"), "ltx-2.3_bf16")
+    # The template's ranks vary by layer, with a mean of 111. The software card skips matmuls only from a rank of 256.
+    main = r"blocks\.\d+\.(attn1\.to_(q|k|v|out)|attn2\.to_(q|out)|ff\.|audio_to_video_attn\.to_out)"
+    ranks = (59, 256) if full else (4, 8)
+    put("lora", lora(own, "", ranks[0], alpha=False) | lora(own, main, ranks[1], alpha=False))
+    put("encoder", gemma, quantized(gemma, r"^model\.layers", "nvfp4"))  # The published file mixes formats.
+    return folder

@@ -6,7 +6,7 @@ import diffusers
 import torch
 import transformers
 
-from templates.writing import lora, publish, quantized, renamed, write_pipeline
+from templates.writing import FINGERPRINTS, fingerprint, lora, quantized, renamed, save, write_pipeline
 
 FAMILY = "wan2.2-i2v-a14b"
 _DIT = {"num_attention_heads": 2, "text_dim": 256, "ffn_dim": 512, "num_layers": 2}
@@ -39,24 +39,40 @@ def vae_names(resnets):
     }  # fmt: skip
 
 
+def file(out, name):
+    return out / "ComfyUI/models" / f"{name}.safetensors"
+
+
+def dit_file(out, noise, precision="fp8_scaled"):
+    return file(out, f"diffusion_models/wan2.2_i2v_{noise}_noise_14B_{precision}")
+
+
+def lora_file(out, noise):
+    return file(out, f"loras/wan2.2_i2v_lightx2v_4steps_lora_v1_{noise}_noise")
+
+
 def write(out, full=False):
-    """The folder is `out/FAMILY`, and the files are in `out/FAMILY-files`. Gives both."""
+    """Gives the base's folder. At the full size, only the template's own files are written."""
     pieces = ["<pad>", "</s>", "<unk>", "\u2581", *string.ascii_letters]
     others = {
         "scheduler": diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True),
         "tokenizer": transformers.T5Tokenizer(vocab=[(p, -1.0) for p in pieces], extra_ids=0, model_max_length=512),
     }
-    folder, files = out / FAMILY, out / f"{FAMILY}-files"
     settings = {"boundary_ratio": 0.9, "image_encoder": [None, None], "image_processor": [None, None]}
-    states = write_pipeline(folder, FAMILY, None if full else TINY, "WanImageToVideoPipeline", others, **settings)
+    states = write_pipeline(out / FAMILY, FAMILY, None if full else TINY, "WanImageToVideoPipeline", others, **settings)
     for noise, name in (("high", "transformer"), ("low", "transformer_2")):
         dit = renamed(states[name], DIT_NAMES)
-        publish(files, f"wan_i2v_{noise}_bf16", dit)
-        publish(files, f"wan_i2v_{noise}_fp8_scaled", quantized(dit, "", "fp8", old=True))
+        if full:
+            assert fingerprint(dit) == FINGERPRINTS["wan_i2v_bf16"]
+        else:
+            save(dit_file(out, noise, "bf16"), dit)
+        save(dit_file(out, noise), quantized(dit, "", "fp8", old=True))
         change = lora(dit, "^blocks", 64 if full else 4, ("lora_down", "lora_up"))
-        publish(files, f"lightx2v_{noise}", {name: tensor.float() for name, tensor in change.items()})
+        save(lora_file(out, noise), {name: tensor.float() for name, tensor in change.items()})
     umt5 = states["text_encoder"] | {"spiece_model": torch.zeros(16, dtype=torch.uint8)}
-    publish(files, "umt5_bf16", umt5)
-    publish(files, "umt5_fp8_scaled", quantized(umt5, r"\.block\.(?!.*relative_attention_bias)", "fp8", old=True))
-    publish(files, "wan_2.1_vae", renamed(states["vae"], vae_names(2 if full else 1)))
-    return folder, files
+    if not full:
+        save(file(out, "text_encoders/umt5_xxl_bf16"), umt5)
+    scaled = quantized(umt5, r"\.block\.(?!.*relative_attention_bias)", "fp8", old=True)
+    save(file(out, "text_encoders/umt5_xxl_fp8_e4m3fn_scaled"), scaled)
+    save(file(out, "vae/wan_2.1_vae"), renamed(states["vae"], vae_names(2 if full else 1)))
+    return out / FAMILY
