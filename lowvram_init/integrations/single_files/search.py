@@ -26,6 +26,7 @@ from lowvram_init.integrations.single_files.quick_checks import are_copies, layo
 from lowvram_init.system.log import logger
 
 _DENOISERS = ("transformer", "unet")
+_WITHOUT_WEIGHTS = ("tokenizer", "processor", "scheduler", "guider", "feature_extractor")
 _BY_NOISE_LEVEL = {"high": "transformer", "low": "transformer_2"}
 _HOLDS = 0.5  # A file with this share of a component's tensors is meant to hold it. The load then names any fault.
 _MOST_LISTED = 6
@@ -75,8 +76,8 @@ class ComponentSearch:
     def _components(self) -> list[str]:
         index, optional = self._base.pipeline_index() or {}, self._family.optional_components if self._family else ()
         names = [name for name, entry in index.items() if isinstance(entry, list) and any(entry[:2])]
-        names = [name for name in names if name.isidentifier() and name not in optional and "tokenizer" not in name]
-        names = [name for name in names if "processor" not in name]
+        names = [name for name in names if name.isidentifier() and name not in optional]
+        names = [name for name in names if not any(word in name for word in _WITHOUT_WEIGHTS)]
         pointed = [name for name in names if isinstance(index[name][-1], dict)]  # They may be in another repository.
         return [name for name in names if name in pointed or (self._base.folder / name / "config.json").exists()]
 
