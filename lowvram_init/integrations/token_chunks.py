@@ -74,14 +74,16 @@ def _as_indices(
         return forward(timesteps, **others)
     distinct, rows = timesteps.unique(return_inverse=True)
     tables[argument], embedded = forward(distinct, **others)
-    return rows.unsqueeze(-1), embedded[rows]
+    return rows.cpu().unsqueeze(-1), embedded[rows]  # On the host, comparing them never waits for the card.
 
 
 def _looked_up(arguments: Mapping[str, Any], tables: Mapping[str, Tensor]) -> dict[str, Any]:
     found = dict(arguments)
     for name, table in tables.items():
         if not found[name].is_floating_point():
-            found[name] = table[found[name].squeeze(-1)]
+            rows = found[name].squeeze(-1)
+            # Most chunks have one timestep, and the block then broadcasts its one row.
+            found[name] = table[rows[:, :1] if (rows == rows[:, :1]).all() else rows]
     return found
 
 
