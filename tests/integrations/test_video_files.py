@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import sys
+from unittest import mock
 
 import diffusers
 import pytest
@@ -12,6 +13,8 @@ import torch
 from checkpoints import relative_error
 from diffusers.pipelines.ltx2 import LTX2LatentUpsamplerModel
 from diffusers.pipelines.wan import pipeline_wan_i2v
+from engines import stream_everything
+from forcing import split_into
 from h3_oracles import diffsynth
 from safetensors.torch import load_file, save_file
 from templates import ltx, wan
@@ -19,6 +22,9 @@ from templates.writing import configs
 from video_files import FAMILIES, PICTURE, stand_ins, wan_dit_with_lora, wan_files, wan_loras
 
 from lowvram_init import CheckpointError, UnsupportedError, load_pipeline
+from lowvram_init.model import groups
+from lowvram_init.model.kinds import Granularity, Kind
+from lowvram_init.offload import host_layers
 from lowvram_init.planning import stored_formats
 
 pytestmark = pytest.mark.long
@@ -90,6 +96,32 @@ def test_a_lora_leaves_a_quantized_files_other_layers_in_their_file(tmp_path_fac
     assert torch.equal(beside.net[2].branch_down, down)
     assert beside.net[2].branch_down.untyped_storage().nbytes() == down.nbytes
     assert str(lora) in open("/proc/self/maps").read()  # noqa: SIM115
+
+
+def test_ltxs_large_layers_stream_or_come_in_pieces_where_whole_components_do_not_fit(tmp_path_factory, monkeypatch):
+    """The limits are lowered to the stand-in's sizes, so that the video's text projection counts as huge."""
+    monkeypatch.setattr(groups, "_LARGE_LAYER", 256 * 256 * 4)
+    monkeypatch.setattr(groups, "_HUGE_LAYER", 768 * 256 * 4)
+    monkeypatch.setattr(host_layers, "_PIECE", 768 * 64 * 4)
+    with split_into(Granularity.INNER_BLOCKS):
+        pipeline = load_pipeline(stand_ins(tmp_path_factory, "ltx-2.3")[1], dtype=torch.float32)
+    pipeline.set_progress_bar_config(disable=True)
+    residency = pipeline._lowvram.requests.residency
+    kinds = {group.modules[0]: group.kind for group in residency.groups}
+    assert kinds[pipeline.text_encoder.get_input_embeddings()] is Kind.TABLE
+    assert kinds[pipeline.connectors.video_text_proj_in] is Kind.TABLE
+    assert kinds[pipeline.transformer.time_embed.emb.timestep_embedder.linear_2] is Kind.LAYER
+
+    def latents(prompt):
+        given = {"width": 32, "height": 32, "num_frames": 9, "sigmas": [1.0], "max_sequence_length": 128, **UNGUIDED}
+        return pipeline(prompt, generator=torch.Generator().manual_seed(0), output_type="latent", **given).frames.cpu()
+
+    expected = latents("a fox")
+    stream_everything(residency)
+    with mock.patch.object(host_layers, "_linear", wraps=host_layers._linear) as in_pieces:
+        # The pipeline strips the space, and the prompt cache does not.
+        torch.testing.assert_close(latents("a fox "), expected, rtol=1e-4, atol=1e-4)
+    assert in_pieces.called
 
 
 def test_wans_files_with_a_lora_for_each_dit_give_the_merged_folders_video(tmp_path_factory, monkeypatch):
