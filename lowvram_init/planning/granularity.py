@@ -31,9 +31,14 @@ def choose_granularity(plan_with: Callable[[Granularity], Plan]) -> tuple[Granul
         if plan.fits and not plan.smaller_than_usual and not lacking_pages(plan):
             break
         other = plan_with(finer_one)
-        if (other.shortfall, lacking_pages(other)) < (plan.shortfall, lacking_pages(plan)):
+        if _lack(other) < _lack(plan):
             granularity, plan = finer_one, other
     return granularity, plan
+
+
+def _lack(plan: Plan) -> tuple[object, ...]:
+    """The last term makes a refusal name the least card that any split needs."""
+    return plan.shortfall, lacking_pages(plan), 0 if plan.fits_card else plan.least_card
 
 
 def savers_for(granularity: Granularity, savers: Sequence[S]) -> list[S]:
