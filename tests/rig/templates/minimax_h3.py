@@ -68,12 +68,11 @@ def write(out, full=False):
     assert not full or writing.fingerprint(small) == writing.FINGERPRINTS["h3_pruned_int8_convrot"]
     vae = original_vae(states["vae"]) | statistics(base / "vae/config.json")
     audio = publish(vaes, "minimax_h3_audio_vae_fp32", folded(states["audio_vae"], base))
-    files = {
-        "transformer": publish(dits, "minimax_h3_fl2va_bf16", dit),
-        "text_encoder": publish(encoders, "qwen3vl_32b_minimax_h3_bf16", encoder),
-        "vae": publish(vaes, "minimax_h3_video_vae_bf16", vae),
-        "audio_vae": audio,
-    }
+    files = {"audio_vae": audio}
+    if not full:  # Beside the template's files, these larger ones would be found first.
+        files["transformer"] = publish(dits, "minimax_h3_fl2va_bf16", dit)
+        files["text_encoder"] = publish(encoders, "qwen3vl_32b_minimax_h3_bf16", encoder)
+        files["vae"] = publish(vaes, "minimax_h3_video_vae_bf16", vae)
     template = {
         "transformer": publish(dits, "minimax_h3_fl2va_pruned_int8_convrot", small),
         "text_encoder": publish(encoders, "qwen3vl_32b_minimax_h3_nvfp4_awq", with_awq(encoder)),
