@@ -2,8 +2,12 @@
 
 import inspect
 import io
+import itertools
 import json
+import re
+import shlex
 import shutil
+from pathlib import Path
 
 import av
 import diffusers
@@ -14,16 +18,18 @@ from checkpoints import relative_error
 from engines import engine, stream_everything
 from forcing import ROUNDING_DB, forced, input_shapes, psnr
 from h3_oracles import PROMPT, decoded, diffsynth_dit, encoded_prompt, stand_ins, with_lora
+from models_folder import configs_of
 from PIL import Image
 from safetensors.torch import load_file
-from server import Server
 from templates import minimax_h3
+from threaded_server import threaded_server
 from torch.utils._pytree import tree_map_only
 
 from lowvram_init import CheckpointError
 
 pytestmark = pytest.mark.slow
 PICTURE = Image.effect_mandelbrot((256, 256), (-2, -1.5, 1, 1.5), 50).convert("RGB")
+RECIPE = Path(__file__).parents[2] / "recipes/minimax-h3.md"
 FRAMES = 107  # It makes nothing shorter.
 
 
@@ -192,21 +198,49 @@ class MiniMaxH3AudioVAE(torch.nn.Module):
 """
 
 
-def test_the_server_returns_a_video_with_sound_from_text_and_from_an_image(h3, tmp_path):
-    options = json.dumps({"lowvram": {"components": named(h3.quantized), "loras": [str(h3.lora)]}})
-    flags = ["--load-format", "lowvram", "--enforce-eager", "--additional-config", options]
-    fields = {"prompt": "a fox", "size": "64x32", "num_frames": FRAMES, "num_inference_steps": 2, "seed": 1}
+@pytest.fixture
+def recipe(h3, tmp_path, monkeypatch):
+    """The page's text, in a folder where its paths and its base lead to the template's stand-ins."""
+    for file in (*h3.quantized.values(), h3.lora):
+        link = tmp_path / file.relative_to(h3.base.parent)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(file)
+    configs_of(h3.base, tmp_path / "MiniMaxAI/MiniMax-H3")
+    monkeypatch.chdir(tmp_path)
+    return RECIPE.read_text().replace("\\\n", "")
+
+
+@pytest.mark.parametrize("command", [pytest.param(0, marks=pytest.mark.exhaustive), 1], ids=["plain", "turbo"])
+def test_the_recipe_serves_a_video_with_sound_from_text_and_from_an_image(recipe, cli, command):
+    """Only the request's size and its steps are smaller than the page's."""
+    status, line, errors = cli(*shlex.split(re.findall("^lowvram (serve .*)", recipe, re.M)[command]), "--dry-run")
+    assert status == 0, errors
+    assert f'"num_inference_steps": {(20, 8)[command]}' in line
+    curl = shlex.split(re.search("^curl .*", recipe, re.M)[0])
+    fields = dict(value.split("=", 1) for flag, value in itertools.pairwise(curl) if flag == "-F")
+    fields |= {"size": "64x32", "num_inference_steps": 2, "seed": 1}
     PICTURE.save(picture := io.BytesIO(), "PNG")
     videos = []
-    with Server(h3.base, flags, 4000, tmp_path) as running:
-        assert running.wait_until_ready(), running.first_error()
+    with threaded_server(*shlex.split(re.sub(r" --port \d+", "", line))[2:]) as client:
         for files in (None, {"input_reference": ("first.png", picture.getvalue(), "image/png")}):
-            response = running.client.post("/v1/videos/sync", data=fields, files=files)
+            response = client.post(curl[1].removeprefix("localhost:8000"), data=fields, files=files)
             assert response.status_code == 200, response.text
-            with av.open(io.BytesIO(response.content)) as file:
-                videos.append(np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]))
-                file.seek(0)
-                sound = np.concatenate([frame.to_ndarray() for frame in file.decode(audio=0)], axis=1)
-            assert videos[-1].shape == (FRAMES, 32, 64, 3)
-            assert sound.shape[0] == 2 and sound.shape[1] > 4 * 32_000 and sound.std() > 0
+            videos.append(checked_video(io.BytesIO(response.content)))
     assert not np.array_equal(*videos)
+
+
+def checked_video(mp4):
+    with av.open(mp4) as file:
+        video = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+        file.seek(0)
+        sound = np.concatenate([frame.to_ndarray() for frame in file.decode(audio=0)], axis=1)
+    assert video.shape == (124, 32, 64, 3) and video.std() > 5
+    assert sound.shape[0] == 2 and sound.shape[1] > 5 * 32_000 and sound.std() > 0
+    return video
+
+
+@pytest.mark.exhaustive
+def test_the_recipe_runs_in_python(recipe):
+    code = re.search(r"```python\n(.*?)```", recipe, re.DOTALL)[1]
+    exec(code.replace("864", "64").replace("480", "32"), {})
+    checked_video("fox.mp4")
