@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from lowvram_init.model.kinds import Kind, Role
+from lowvram_init.model.kinds import Granularity, Kind, Role
 from lowvram_init.planning.budget import Budget
 from lowvram_init.planning.cards import Capability, of_generation
-from lowvram_init.planning.inventory import Formats, Inventory
+from lowvram_init.planning.inventory import Formats, Inventory, Variant
 from lowvram_init.planning.options import Options
 from lowvram_init.planning.plan import Place, Plan
 from lowvram_init.planning.quantization import NONE
@@ -61,10 +61,15 @@ def choose_formats(inventory: Inventory, options: Options, budget: Budget, capab
     """
     formats = inventory.formats(options.quantization)
     plain = {name: inventory.variants[name][NONE] for name in formats if options.quantization.is_automatic(name)}
+    kept = {name: "its file is quantized already" for name, own in plain.items() if _is_in_a_quantized_file(own)}
+    formats = {name: NONE if name in kept else format for name, format in formats.items()}
     # The DiTs first, since they run in every step, and among equals the cheapest.
-    names = sorted(plain, key=lambda name: (plain[name].role is not Role.DIT, plain[name].nbytes))
+    names = sorted(
+        (name for name in plain if name not in kept),
+        key=lambda name: (plain[name].role is not Role.DIT, plain[name].nbytes),
+    )
     if not names:
-        return Choice(formats, {})
+        return Choice(formats, kept)
 
     def choice(levels: _Levels, reasons: Mapping[str, str]) -> Choice:
         chosen = formats | {name: level.format for name, level in levels.items()}
@@ -77,7 +82,7 @@ def choose_formats(inventory: Inventory, options: Options, budget: Budget, capab
     eight = {name: _eight_bits(inventory, name, capability) for name in names}
     ladders = {name: _ladder(inventory, name, eight[name][0]) for name in names}
     levels, best = _least_lossy(ladders, plan, budget)
-    reasons = {}
+    reasons = dict(kept)
     for name in names:
         widest = ladders[name][0]
         if levels[name] == widest:
@@ -100,6 +105,12 @@ def choose_formats(inventory: Inventory, options: Options, budget: Budget, capab
                 levels, best = wider, lossless
                 reasons[name] = "it fits as it is, with nothing lost"
     return choice(levels, {name: reasons[name] for name in formats if name in reasons})
+
+
+def _is_in_a_quantized_file(plain: Variant) -> bool:
+    """Such an encoder stays in that file and runs once, so quantizing it would only cost the host its size."""
+    blocks = [item for item in plain.groups[Granularity.BLOCKS] if item.kind is Kind.BLOCK]
+    return plain.role is Role.ENCODER and all(item.best_mapped and item.mappable for item in blocks)
 
 
 def _ladder(inventory: Inventory, name: str, eight_bits: str) -> list[_Level]:

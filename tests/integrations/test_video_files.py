@@ -98,6 +98,14 @@ def test_a_lora_leaves_a_quantized_files_other_layers_in_their_file(tmp_path_fac
     assert str(lora) in open("/proc/self/maps").read()  # noqa: SIM115
 
 
+def test_auto_leaves_the_connectors_of_a_quantized_file_as_they_are(tmp_path_factory, cli):
+    root, base = stand_ins(tmp_path_factory, "ltx-2.3")
+    file = ltx.file(root, "ltx-2.3", "dit", is_quantized=True)
+    flags = ["--backend", "diffusers", "--quantization", "auto", "--card", "4GB", "--json"]
+    found = json.loads(cli("plan", file, "--base", base, *flags)[1])
+    assert (found["formats"]["connectors"], found["reasons"]["connectors"]) == ("none", "its file is quantized already")
+
+
 def test_ltxs_large_layers_stream_or_come_in_pieces_where_whole_components_do_not_fit(tmp_path_factory, monkeypatch):
     """The limits are lowered to the stand-in's sizes, so that the video's text projection counts as huge."""
     monkeypatch.setattr(groups, "_LARGE_LAYER", 256 * 256 * 4)
