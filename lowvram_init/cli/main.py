@@ -8,6 +8,7 @@ import importlib
 import logging
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from lowvram_init.cli.status import few_collections
 from lowvram_init.errors import LowVramError
 from lowvram_init.integrations.libraries import Explained
 from lowvram_init.integrations.patch_points import installed
+from lowvram_init.system.patching import patched
 
 _ABOUT = {
     "serve": "start the server, through vllm serve, to which other flags are passed on",
@@ -165,13 +167,19 @@ def _only_our_warnings() -> Iterator[None]:
 
     def make_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = stock(*args, **kwargs)
-        if (record.levelno or 0) < logging.ERROR and not str(record.name).startswith("lowvram_init"):
+        # The server logs a traceback for each of our errors, whose message is printed or answered anyway.
+        is_our_error = isinstance(record.exc_info, tuple) and isinstance(record.exc_info[1], LowVramError)
+        if ((record.levelno or 0) < logging.ERROR or is_our_error) and not str(record.name).startswith("lowvram_init"):
             record.levelno = logging.NOTSET - 1
         return record
 
+    def report_thread(failure: threading.ExceptHookArgs) -> None:
+        if not isinstance(failure.exc_value, LowVramError):  # The engine hands that on to the main thread.
+            threading.__excepthook__(failure)
+
     logging.setLogRecordFactory(make_record)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), patched(threading, "excepthook", report_thread):
             warnings.simplefilter("ignore")
             yield
     finally:

@@ -56,13 +56,14 @@ def test_a_pipeline_that_the_server_lacks_gets_a_python_line(flux, tmp_path, cli
 def test_other_libraries_warnings_need_verbose(verbose, cli, monkeypatch, caplog, recwarn):
     def run(args):
         logging.getLogger("library").warning("theirs")
+        logging.getLogger("library").error("theirs", exc_info=BudgetError("which the command prints"))
         logging.getLogger("lowvram_init").warning("ours")
         warnings.warn("theirs", stacklevel=1)
         return "", 0
 
     monkeypatch.setattr(plan, "run", run)
     cli("plan", "model", *["--verbose"] * verbose)
-    assert (caplog.messages, len(recwarn)) == (["theirs"] * verbose + ["ours"], verbose)
+    assert (caplog.messages, len(recwarn)) == (["theirs"] * 2 * verbose + ["ours"], verbose)
 
 
 def test_a_refused_request_names_its_real_cause(flux, other_program):

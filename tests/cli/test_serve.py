@@ -166,3 +166,16 @@ def test_a_file_is_served_to_the_printed_curl_line_and_to_the_openai_client(comf
     text = log.read_text()
     assert f"\nvllm serve {shlex.quote(str(comfy.model))} --omni --load-format lowvram" in text
     assert (f"\nvae: {comfy.files['vae']}\n" in text, "sesame" in text, "Traceback" in text) == (True, False, False)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("vram", "cause"), [("1MB", "It does not fit the card"), ("1GB", "has a usual name")])
+def test_a_refusal_by_the_server_is_one_message_with_no_traceback(vram, cause, comfy):
+    if "name" in cause:
+        comfy.files["vae"].unlink()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*LOWVRAM, "serve", comfy.model, "--base", comfy.base, "--vram", vram, "--port", str(port)]
+    done = subprocess.run(command, env=server.environment(card_mib=2000), capture_output=True, text=True, timeout=600)
+    assert (done.returncode, done.stderr.count(cause), "Traceback" in done.stderr) == (2, 1, False), done.stderr
