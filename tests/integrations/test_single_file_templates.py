@@ -14,7 +14,7 @@ import server
 import torch
 from accelerate import init_empty_weights
 from original_names import to_original
-from templates import writing
+from templates import ltx, wan, writing
 
 from lowvram_init import CheckpointError, load_pipeline
 from lowvram_init.integrations.single_files import open_configs
@@ -22,12 +22,39 @@ from lowvram_init.integrations.single_files import open_configs
 pytestmark = pytest.mark.long
 FAMILIES = {
     "krea_2": "Krea 2", "qwen_image_edit": "Qwen-Image", "flux_2": "FLUX.2", "flux_3": "FLUX.3",
-    "minimax_h3": "MiniMax H3",
+    "minimax_h3": "MiniMax H3", "wan": "Wan", "ltx-2.3": "LTX-2", "ltx-2.5": "LTX-2",
 }  # fmt: skip
+
+
+def ltx_files(family, out, is_quantized):
+    """LTX-2.3 is one checkpoint and an encoder. LTX-2.5's connectors lie in two files."""
+    file = {kind: ltx.file(out, family, kind, is_quantized) for kind in ltx.FILES[family]}
+    dit, audio = file["dit"], file.get("audio", file["dit"])
+    return {
+        "transformer": dit,
+        "text_encoder": file["encoder"],
+        "connectors": (dit, file["encoder"]) if family == "ltx-2.5" else dit,
+        "vae": file.get("vae", dit),
+        "audio_vae": audio,
+        "vocoder": audio,
+    }
 
 
 def written(family, out):
     """The base, the unquantized files by component, and those that the template has quantized."""
+    if family == "wan":
+        base, vae = wan.write(out), wan.file(out, "vae/wan_2.1_vae")
+        return base, *(
+            {
+                "transformer": wan.dit_file(out, "high", dit),
+                "transformer_2": wan.dit_file(out, "low", dit),
+                "text_encoder": wan.file(out, f"text_encoders/umt5_xxl_{encoder}"),
+                "vae": vae,
+            }
+            for dit, encoder in (("bf16", "bf16"), ("fp8_scaled", "fp8_e4m3fn_scaled"))
+        )
+    if family in ltx.FILES:
+        return ltx.write(out, family), ltx_files(family, out, False), ltx_files(family, out, True)
     template = importlib.import_module(f"templates.{family}").write(out)
     return template.base, template.files, template.quantized
 
@@ -45,7 +72,8 @@ def check(family, out):
     assert open_configs(folder.model, None, str(base))[1].family.name == FAMILIES[family]
     for own in [files, files | quantized] if quantized else [files]:
         for unquantized in set(files.values()) - set(own.values()):
-            unquantized.unlink()
+            if isinstance(unquantized, Path):
+                unquantized.unlink()
         with models_folder.read_only(folder.root):
             found = weights(load_pipeline(own["transformer"], base=base, device="cpu"))
         named = weights(load_pipeline(base, components=own, device="cpu"))
