@@ -15,7 +15,7 @@ _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 def layout_of(path: Path) -> Hashable:
-    """Its tensors' names and shapes, unchecked. It is None for a file that is surely no encoder or VAE."""
+    """A hash of its tensors' names and shapes. It is None for a file that is surely no encoder or VAE."""
     if not os.path.isfile(path):
         return None
     if is_gguf(path.name):
@@ -28,7 +28,7 @@ def layout_of(path: Path) -> Hashable:
             return None
         entries = json.loads(header)
         entries.pop("__metadata__", None)
-        return frozenset((name, *entry["shape"]) for name, entry in entries.items())
+        return hash(frozenset((name, *entry["shape"]) for name, entry in entries.items()))
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
 
