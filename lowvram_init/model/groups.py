@@ -154,4 +154,4 @@ def _lone_kind(component: Component, weight: Weight, granularity: Granularity) -
     is_huge = weight.like.nbytes >= _HUGE_LAYER and not weight.format
     if is_huge and granularity is not Granularity.BLOCKS and all(type(owner) is nn.Linear for owner in owners):
         return Kind.TABLE
-    return Kind.LAYER if large else None
+    return Kind.LAYER if large and not component.traits.writes_text else None  # Its head runs for every token.
