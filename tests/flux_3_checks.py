@@ -1,16 +1,22 @@
 """FLUX.3-klein against diffusers' own loading. It needs diffusers 0.43, so a test runs it as a program."""
 
+import os
+import re
 import sys
 from pathlib import Path
 
 import diffusers
 import torch
 from engines import offload_everything
+from PIL import Image
 from templates import flux_3
 
 from lowvram_init import load_pipeline
 from lowvram_init.cli.main import main
 from lowvram_init.cli.probes.images import psnr
+
+BASE = "black-forest-labs/flux-3-image-klein"
+PAGE = Path(__file__).parents[1] / "recipes/templates.md"
 
 
 def paint(pipeline, prompt="a fox"):
@@ -45,4 +51,16 @@ files = template.files | template.quantized
 assert paint(load_pipeline(bare, components=files))[0] != "a fox"
 del files["prompt_upsampler"]
 assert 30 < psnr(expected, paint(load_pipeline(bare, components=files, prompt_upsampler=None), caption)[1]) < 100
-main(["plan", str(bare), "--json", *(f"--component={name}={file}" for name, file in template.files.items())])
+
+# The recipe, with a small image and a short caption. Tiny shapes do not show the base.
+template.as_downloaded(out, BASE)
+(code,) = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+code = code.replace("height=1024, width=1024", "height=64, width=64, max_new_tokens=4")
+os.chdir(out)
+exec(code.replace('.safetensors"', '.safetensors", base=BASE'))
+assert Image.open("fox.png").size == (64, 64)
+
+full = flux_3.write(out / "full", full=True)
+full.as_downloaded(out / "full", BASE)
+os.chdir(out / "full")
+main(["plan", str(full.quantized["transformer"]), "--card", "4GB", "--ram", "12GiB", "--json"])

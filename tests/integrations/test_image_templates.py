@@ -184,4 +184,6 @@ def test_flux_3_on_the_newer_diffusers(tmp_path):
     script = Path(__file__).parents[1] / "flux_3_checks.py"
     done = subprocess.run([sys.executable, script, tmp_path], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert json.loads(done.stdout)["components"].keys() == {"transformer", "text_encoder", "prompt_upsampler", "vae"}
+    plan = json.loads(done.stdout)
+    assert plan["fits"]
+    assert all(plan["components"][name]["file_bytes"] for name in ("transformer", "text_encoder", "prompt_upsampler"))

@@ -24,6 +24,13 @@ class Template(NamedTuple):
         (bare / "vae/config.json").write_text(json.dumps(config))
         return bare
 
+    def as_downloaded(self, folder, base_id):
+        """Leave only the template's files, and let the base's Hub id be its path from `folder`."""
+        for name in self.quantized:
+            self.files[name].unlink()
+        (folder / base_id).parent.mkdir()
+        (folder / base_id).symlink_to(self.base)
+
 
 class Templates(dict):
     """By the name of its writer's module. Each is written when it is first asked for."""
