@@ -50,7 +50,7 @@ def test_a_gguf_layer_on_a_roomy_card_costs_no_more_than_diffusers(format, tmp_p
     assert torch.equal(ours(x).cpu(), values[:, :4].t().bfloat16())
 
 
-@pytest.mark.parametrize("kind", [name for name in STORED_FORMATS if name.startswith("Q")])
+@pytest.mark.parametrize("kind", [name for name, format in STORED_FORMATS.items() if format.kind == "ggml"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_gguf_values_are_the_librarys_rounded_once(kind, dtype):
     blocks = makers.gguf_blocks(torch.randn(8, 1024), kind, np.random.default_rng(0))
