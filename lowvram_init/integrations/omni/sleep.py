@@ -13,8 +13,8 @@ from vllm_omni.errors import OmniClientError
 from lowvram_init.errors import BudgetError, UnsupportedError
 from lowvram_init.integrations.omni.progress import Progress
 from lowvram_init.integrations.omni.request_scope import RequestScope
+from lowvram_init.offload.card_release import CardRelease, IdleTimer
 from lowvram_init.offload.loaded_models import LOCK
-from lowvram_init.offload.release import CardRelease, IdleTimer
 from lowvram_init.offload.request_runner import RequestRunner
 from lowvram_init.system import allocator
 from lowvram_init.system.log import logger
