@@ -41,7 +41,7 @@ def lora_dir(deep, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(deep, lora_dir, tmp_path_factory):
-    """The model takes most of the card, and its encoders wait on the host."""
+    """The model takes most of the card."""
     options = {"lora_dir": str(lora_dir), "keep_alive": 5, "size": "32x32", "reserve": "4MiB", "vram": "112MiB"}
     flags = [
         "--load-format", "lowvram", "--enforce-eager", "--quantization", "int8", "--api-key", KEY,
@@ -55,6 +55,16 @@ def server(deep, lora_dir, tmp_path_factory):
         assert running.wait_until_ready(), running.first_error()
         running.client.headers["Authorization"] = f"Bearer {KEY}"
         yield running
+
+
+@pytest.fixture
+def crowded(server):
+    """Another program holds half of the card, so the encoders wait on the host."""
+    server.run_other_program(CARD_MIB // 2)
+    paint(server)
+    yield
+    server.run_other_program(0)
+    paint(server)
 
 
 def post(server, prompt="a fox", **fields):
@@ -190,7 +200,7 @@ def test_an_idle_server_gives_the_card_back_and_then_paints_the_same_beside_anot
     assert server.card().allocated == busy.allocated
 
 
-def test_a_repeated_prompt_moves_no_encoder_weights_unless_a_lora_changes_the_encoder(server):
+def test_a_repeated_prompt_moves_no_encoder_weights_unless_a_lora_changes_the_encoder(server, crowded):
     def encoders_moved(**fields):
         logged = len(server.log)
         paint(server, "a new one", **fields)
