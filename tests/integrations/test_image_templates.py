@@ -79,6 +79,7 @@ def test_the_marker_of_2511_sets_what_an_older_base_lacks(templates, tmp_path):
     assert all(block.zero_cond_t for block in pipeline.transformer.transformer_blocks)
 
 
+@pytest.mark.exhaustive
 def test_a_shortened_encoder_and_a_narrow_decoder_are_exported_and_give_no_logits(templates, tmp_path, cli, card):
     template = templates["flux_2"]
     bare, flags = template.bare_base(tmp_path), [f"--component={name}={file}" for name, file in template.files.items()]
