@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,11 @@ NOT_UPSTREAMS = {
 
 def test_the_top_holds_only_the_public_modules():
     assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "__main__", "api", "errors"}
+
+
+def test_few_module_names_stand_twice():
+    counts = Counter(Path(name).stem for name in SOURCES)
+    assert {stem for stem, count in counts.items() if count > 1} <= {"__init__", "base", "export", "plan"}
 
 
 def test_every_public_class_says_what_it_is():

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from lowvram_init.integrations import families
-from lowvram_init.integrations.frame_runs import can_decode_in_runs, in_runs
+from lowvram_init.integrations.ltx_decoding import can_decode_in_runs, in_runs
 from lowvram_init.integrations.token_chunks import find_blocks, in_chunks
 from lowvram_init.model.groups import blocks, inner_blocks
 from lowvram_init.model.kinds import Role

@@ -17,7 +17,7 @@ from lowvram_init.checkpoint.suffixes import is_gguf, is_weight_file
 from lowvram_init.errors import CheckpointError
 from lowvram_init.integrations import families
 from lowvram_init.integrations.huggingface.lora_prefixes import guess_family
-from lowvram_init.integrations.single_files.kinds import ALL_IN_ONE_PREFIX, Kind, kind_of
+from lowvram_init.integrations.single_files.file_kinds import ALL_IN_ONE_PREFIX, Kind, kind_of
 
 if TYPE_CHECKING:
     from lowvram_init.checkpoint.sources import Checkpoint

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lowvram_init.checkpoint.header import LARGEST_HEADER
 from lowvram_init.checkpoint.suffixes import is_gguf
-from lowvram_init.integrations.single_files.kinds import ADAPTER_SIGN, ALL_IN_ONE_PREFIX
+from lowvram_init.integrations.single_files.file_kinds import ADAPTER_SIGN, ALL_IN_ONE_PREFIX
 
 _NO_COMPONENT = re.compile(f"{ADAPTER_SIGN}|{re.escape(ALL_IN_ONE_PREFIX)}".encode())
 _SAMPLES, _SAMPLE_BYTES = 16, 4096

@@ -20,7 +20,7 @@ from lowvram_init.integrations import families
 from lowvram_init.integrations.huggingface.components import Fit, fitter
 from lowvram_init.integrations.single_files import file_names
 from lowvram_init.integrations.single_files.bases import suitable_bases
-from lowvram_init.integrations.single_files.kinds import Kind, kind_of
+from lowvram_init.integrations.single_files.file_kinds import Kind, kind_of
 from lowvram_init.integrations.single_files.model_file import ModelFile, read_tensors
 from lowvram_init.integrations.single_files.quick_checks import are_copies, layout_of
 from lowvram_init.system.log import logger
