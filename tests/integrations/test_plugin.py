@@ -54,7 +54,8 @@ def test_a_moved_patch_point_stops_the_start_and_names_the_versions(module, path
 
     owner, _, name = path.rpartition(".")
     module = importlib.import_module(module)
-    monkeypatch.delattr(getattr(module, owner) if owner else module, name)
+    holder = getattr(module, owner) if owner else module
+    monkeypatch.delattr(holder if name in vars(holder) else type(holder), name)  # An instance's method is its class's.
     with pytest.raises(UnsupportedError, match=rf"(?s)vllm 0\.32\.0 and vllm-omni 0\.32\.0rc1.*{path} is gone"):
         Omni(str(tiny), load_format="lowvram")
 
