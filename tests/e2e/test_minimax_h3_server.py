@@ -15,13 +15,13 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import relative_error
-from engines import engine, stream_everything
+from engines import engine, stream_everything, without_weights
 from forcing import ROUNDING_DB, forced, input_shapes, psnr
 from h3_oracles import PROMPT, decoded, diffsynth_dit, encoded_prompt, stand_ins, with_lora
 from models_folder import configs_of
 from PIL import Image
 from safetensors.torch import load_file
-from templates import minimax_h3
+from templates import minimax_h3, writing
 from threaded_server import threaded_server
 from torch.utils._pytree import tree_map_only
 
@@ -82,6 +82,14 @@ def released(tmp_path_factory):
                 stored = _reorder_grouped_qkv_to_qkv(stored, num_query_groups=4, heads_per_group=1, head_dim=128)
             assert torch.equal(dit[name].cpu(), stored), name
         return film(running)
+
+
+def test_a_dit_whose_row_order_nothing_shows_is_refused(h3, tmp_path):
+    file = writing.publish(tmp_path, "my tune", minimax_h3.original_dit(h3.states["transformer"]))
+    bare = without_weights(h3.base, tmp_path, "transformer")
+    options = {"components": {"transformer": str(file)}}
+    with pytest.raises(CheckpointError, match="nothing shows the order"), engine(bare, lowvram=options):
+        pass
 
 
 def test_comfyuis_unquantized_files_film_as_the_release_does(h3, released):
