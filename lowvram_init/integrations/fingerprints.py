@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from lowvram_init.checkpoint.files import memory_of
 from lowvram_init.integrations.module_state import has_own_hooks, is_from_a_library, keeps_state
-from lowvram_init.offload.state import OffloadGroup, digests_of
+from lowvram_init.offload.digests import digests_of
+from lowvram_init.offload.state import OffloadGroup
 from lowvram_init.quant.formats.torchao import plain_tensors
 
 PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, PurePath, torch.dtype, torch.device)

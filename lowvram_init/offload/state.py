@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from lowvram_init.checkpoint.stored import StoredTensor
 from lowvram_init.model.kinds import Kind
 from lowvram_init.offload import placeholders
+from lowvram_init.offload.digests import digests_of
 from lowvram_init.offload.segments import Segment, copy_bytes, flat_layout, pinned_segments
 from lowvram_init.system import huge_pages
-
-_DIGEST_WIDTH = 256
 
 
 class HeldTensor(NamedTuple):
@@ -262,20 +261,3 @@ def _on_host(tensor: Tensor, like: Tensor) -> Tensor:
     copy = huge_pages.empty([like.nbytes], torch.uint8)
     copy.view(like.dtype).as_strided(like.shape, like.stride()).copy_(tensor.data)
     return copy
-
-
-def digests_of(tensors: Sequence[Tensor]) -> list[object]:
-    """Values that change when a tensor does. Its version counter would miss a write through `.data`."""
-    sums = torch.stack([_weighted_sums(tensor.data) for tensor in tensors]).tolist()
-    return [(tensor.shape, tensor.dtype, own) for tensor, own in zip(tensors, sums, strict=True)]
-
-
-def _weighted_sums(tensor: Tensor) -> Tensor:
-    """Of its words, by row and by column, so that moving values shows too. No temporary has the tensor's size."""
-    data = tensor.reshape(-1).view(torch.uint8)
-    whole = 0 if data.storage_offset() % 8 else len(data) - len(data) % (8 * _DIGEST_WIDTH)
-    words = data[:whole].view(torch.int64) if whole else data.new_zeros(_DIGEST_WIDTH, dtype=torch.int64)
-    grid = words.view(-1, _DIGEST_WIDTH)
-    lines = (grid.sum(0), grid.sum(1), data[whole:].long())
-    odd_numbers = (2 * torch.arange(len(line), device=line.device) + 1 for line in lines)
-    return torch.stack([(line * odd).sum() for line, odd in zip(lines, odd_numbers, strict=True)])
