@@ -25,6 +25,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin on a shared core ar
 for name, folder in {"HF_HOME": "huggingface", "VLLM_CACHE_ROOT": "vllm"}.items():
     os.environ.setdefault(name, str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), folder)))
 
+gc.disable()  # until the tests are collected, since nearly all that the imports make lives on
+
 import pytest  # noqa: E402
 import torch  # noqa: E402
 from filelock import FileLock  # noqa: E402
@@ -78,6 +80,7 @@ def pytest_collection_finish(session):
             importlib.import_module(module)
     gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture
@@ -89,6 +92,12 @@ def card():
 def user_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder := tmp_path_factory.mktemp("user-cache")))
     return folder / "lowvram"
+
+
+@pytest.fixture(autouse=True)
+def gradients():
+    """diffusers' modular pipelines import retinaface, which turns them off for good."""
+    torch.set_grad_enabled(True)
 
 
 @pytest.fixture(autouse=True)

@@ -115,5 +115,5 @@ def pixels(image):
 def paint_pipeline(pipeline, size=64, **arguments):
     """The image bytes of a diffusers pipeline."""
     pipeline.set_progress_bar_config(disable=True)
-    arguments = {"generator": torch.Generator().manual_seed(0), "max_sequence_length": 16} | arguments
-    return pipeline(prompt="a fox", height=size, width=size, num_inference_steps=2, **arguments).images[0].tobytes()
+    usual = {"generator": torch.Generator().manual_seed(0), "max_sequence_length": 16, "num_inference_steps": 2}
+    return pipeline(prompt="a fox", height=size, width=size, **usual | arguments).images[0].tobytes()

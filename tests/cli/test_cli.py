@@ -76,13 +76,6 @@ def test_plan_keeps_room_for_a_clip_where_the_model_makes_video(backend, familie
 
 
 @pytest.mark.slow
-def test_plan_builds_omnis_model_on_a_machine_with_no_card(tiny, cli):
-    arguments = ["plan", str(tiny), "-q", "fp8", "--vram", "1GiB", "--json"]
-    done = subprocess.run(["lowvram", *arguments], env=server.environment(), check=True, capture_output=True)
-    assert json.loads(done.stdout)["components"] == json.loads(cli(*arguments)[1])["components"]
-
-
-@pytest.mark.slow
 def test_measure_finds_what_plan_said_and_the_stock_loader_running_out(small, tmp_path, cli):
     arguments = [small, "-q", "fp8", "--vram", "100MiB", "--size", "256x256", "--json"]
     plan = json.loads(cli("plan", *arguments)[1])
@@ -187,6 +180,7 @@ def test_doctor_reports_the_machine_and_a_plugin_that_is_shut_out(cli, monkeypat
     ):
         assert part in words
     monkeypatch.setenv("VLLM_PLUGINS", "softcard")
+    monkeypatch.setattr("lowvram_init.cli.commands.doctor.KERNELS", [Reference])  # Timing them all again is slow.
     status, out, _ = cli("doctor")
     assert (status, "VLLM_PLUGINS leaves it out" in out) == (1, True)
 

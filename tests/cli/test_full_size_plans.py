@@ -30,24 +30,33 @@ def plan(full, cli, shared_cache, monkeypatch):
     return lambda *flags: json.loads(cli("plan", full, "--ram", "20GiB", "--json", *flags)[1])
 
 
-def test_the_table_is_all_that_is_printed_and_a_later_plan_imports_no_backend(full, shared_cache):
-    code = "import sys; from lowvram_init.cli.main import main; main(sys.argv[1:]); sys.exit('vllm' in sys.modules)"
+@pytest.fixture(scope="module")
+def with_no_card(shared_cache):
+    """Runs a command on a machine that has no card, and whose stored sizes are its own."""
     env = server.environment() | {"XDG_CACHE_HOME": str(shared_cache / "own")}
-    first, later = (
-        subprocess.run(
-            [sys.executable, "-c", code, "plan", full, "--compare", "--ram", "12GiB"],
-            env=env,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        for _ in range(2)
-    )
+    return lambda *command: subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture(scope="module")
+def first_and_later(full, with_no_card):
+    code = "import sys; from lowvram_init.cli.main import main; main(sys.argv[1:]); sys.exit('vllm' in sys.modules)"
+    return [with_no_card(sys.executable, "-c", code, "plan", full, "--compare", "--ram", "12GiB") for _ in range(2)]
+
+
+def test_the_table_is_all_that_is_printed_and_a_later_plan_imports_no_backend(first_and_later):
+    first, later = first_and_later
     assert (first.returncode, first.stderr) == (1, "Importing vLLM-Omni and building the model ...\n")
     assert (later.returncode, later.stderr, later.stdout) == (0, "", first.stdout)
     lines = first.stdout.splitlines()
     assert lines[0].split()[-5:] == ["fp8", "int8", "int8-convrot", "int4", "auto"]
     assert [line.split()[0] for line in lines if " fits " in line] == ["4", "6", "8", "12", "16", "24"]
+
+
+@pytest.mark.usefixtures("first_and_later")
+def test_a_machine_with_no_card_finds_the_same_sizes_in_omnis_model(full, with_no_card, plan):
+    flags = ("-q", "fp8", "--card", "RTX 4060")
+    done = with_no_card("lowvram", "plan", full, "--ram", "20GiB", "--json", *flags)
+    assert json.loads(done.stdout)["components"] == plan(*flags)["components"]
 
 
 def test_each_cell_is_that_cards_own_plan(plan):

@@ -140,9 +140,9 @@ def test_the_spill_lowers_the_cards_peak(tiny):
             assert plain - peak() > 4 * block_cache  # of six blocks
 
 
-@pytest.mark.parametrize("dtype", ["fp8", "fp8_v"])
-def test_a_quantized_cache_is_spilled_with_its_scales(dtype, tiny):
-    with engine(tiny, extras={"prefix_kv_cache_dtype": dtype}) as running:
+@pytest.mark.parametrize("format", ["fp8", "fp8_v"])
+def test_a_quantized_cache_is_spilled_with_its_scales(format, tiny):
+    with engine(tiny, extras={"prefix_kv_cache_dtype": format}) as running:
         assert running.runner.pipeline.transformer.prefix_kv_cache_dtype
         expected = running.paint(**GUIDED).tobytes()
         for home in ("pinned", "file"):

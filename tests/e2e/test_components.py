@@ -82,15 +82,15 @@ def test_every_comfy_format_mixed_within_fused_layers_also_under_the_offload_fla
             assert offloaded.paint().tobytes() == image.tobytes()
 
 
-@pytest.mark.parametrize("kind", ["nf4", "cast"])
-def test_a_quantized_folder_is_served_by_itself(kind, flux, tmp_path):
+@pytest.mark.parametrize("format", ["nf4", "cast"])
+def test_a_quantized_folder_is_served_by_itself(format, flux, tmp_path):
     folder, dit = shutil.copytree(flux, tmp_path / "flux"), load_file(flux / DIT)
-    if kind == "nf4":
-        values = makers.write_nf4(folder / DIT, dit, in_turn(dit, [kind]))
+    if format == "nf4":
+        values = makers.write_nf4(folder / DIT, dit, in_turn(dit, [format]))
         config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
         edit_json(folder / "transformer/config.json", quantization_config=config)
     else:
-        values = makers.write_fp8(folder / DIT, dit, in_turn(dit, [kind]), kind)
+        values = makers.write_fp8(folder / DIT, dit, in_turn(dit, [format]), format)
     expected = stock_image(flux, tmp_path / "stock", {DIT: values})
     with engine(folder) as running:
         assert psnr(expected, running.paint()) >= 50

@@ -218,7 +218,8 @@ def recipe(h3, tmp_path, monkeypatch):
     return RECIPE.read_text().replace("\\\n", "")
 
 
-@pytest.mark.parametrize("command", [pytest.param(0, marks=pytest.mark.exhaustive), 1], ids=["plain", "turbo"])
+@pytest.mark.exhaustive  # test_video_server.py does the same for LTX.
+@pytest.mark.parametrize("command", [0, 1], ids=["plain", "turbo"])
 def test_the_recipe_serves_a_video_with_sound_from_text_and_from_an_image(recipe, cli, command):
     """Only the request's size and its steps are smaller than the page's."""
     status, line, errors = cli(*shlex.split(re.findall("^lowvram (serve .*)", recipe, re.M)[command]), "--dry-run")

@@ -13,6 +13,7 @@ from engines import engine
 from server import Server, environment, image_of
 from softcard.out_of_memory import FORMS
 
+from lowvram_init.cli.main import main
 from lowvram_init.cli.probes.images import psnr
 
 pytestmark = pytest.mark.slow
@@ -68,42 +69,52 @@ def test_mixed_requests_leave_memory_where_it_was_and_running_out_changes_no_ima
             assert "Trying again" in running.log[logged:]
 
 
-def test_another_program_takes_a_fifth_of_the_card_between_requests(small, tmp_path):
-    flags = [*OURS, "--quantization", "int8-convrot", "--additional-config", '{"lowvram": {"size": "256x256"}}']
-    with Server(small, flags, 800, tmp_path) as running:
-        assert running.wait_until_ready(), running.first_error()
-        expected, alone = image_of(running.send("256x256")), running.card()
+class TestOneServerOfAnExport:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def export(small, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("export") / "out"
+        assert main(["export", str(small), str(folder), "-q", "int8-convrot"]) == 0
+        return folder
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def running(export):
+        flags = [*OURS, "--additional-config", '{"lowvram": {"size": "256x256"}}']
+        with Server(export, flags, 800, export.parent, env={"SOFTCARD_POISON": "1"}) as running:
+            assert running.wait_until_ready(), running.first_error()
+            yield running
+
+    def test_another_program_takes_a_fifth_of_the_card_between_requests(self, running):
+        expected, alone = image_of(running.send("256x256", steps=1)), running.card()
         assert alone.fullest <= 800 - 512
         running.run_other_program(160)
-        assert image_of(running.send("256x256")) == expected
+        assert image_of(running.send("256x256", steps=1)) == expected
         assert running.card().reserved < alone.reserved
         running.run_other_program(0)
-        assert image_of(running.send("256x256")) == expected
+        assert image_of(running.send("256x256", steps=1)) == expected
         assert running.card().allocated == alone.allocated
 
-
-def test_nan_and_a_changed_file_are_errors_that_the_server_outlives(tiny, tmp_path, cli):
-    assert cli("export", tiny, tmp_path / "out", "-q", "int8")[0] == 0
-    places = {
-        "text_encoder": "Qwen3VLModel",
-        "transformer": "QwenImage21Transformer2DModel",
-        "vae": "QwenImage21Decoder3d",
-    }
-    with engine(tiny, quantization="int8") as one:
-        expected = one.paint(64).tobytes()
-    with Server(tmp_path / "out", OURS, 4000, tmp_path, env={"SOFTCARD_POISON": "1"}) as running:
-        assert running.wait_until_ready(), running.first_error()
+    def test_nan_and_a_changed_file_are_errors_that_the_server_outlives(self, running, export, small):
+        """It comes last, since it destroys the export."""
 
         def fails_with(cause, file=""):
-            logged, response = len(running.log), running.send("64x64")
+            logged, response = len(running.log), running.send("64x64", steps=1, prompt=cause)
             assert (response.status_code, cause in response.text) == (500, True), response.text
             return f"{file} {cause}" in running.log[logged:]  # vLLM takes paths out of its responses
 
+        places = {
+            "text_encoder": "Qwen3VLModel",
+            "transformer": "QwenImage21Transformer2DModel",
+            "vae": "QwenImage21Decoder3d",
+        }
+        with engine(small, quantization="int8-convrot") as one:
+            expected = one.paint(64, steps=1).tobytes()
         for component, module_class in places.items():
             running.poison_next(module_class)
             assert fails_with(f"{component} gave NaN or infinity")
-            assert image_of(running.send("64x64")).tobytes() == expected
-        path = tmp_path / "out/transformer/lowvram.safetensors"
+            assert image_of(running.send("64x64", steps=1)).tobytes() == expected
+        path = export / "transformer/lowvram.safetensors"
         path.write_bytes(bytes(path.stat().st_size))
         assert fails_with("was overwritten or cut off", path)
         os.truncate(path, 8192)

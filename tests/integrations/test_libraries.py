@@ -45,7 +45,7 @@ def run_without(hidden, folder, *arguments):
     for entry in full.iterdir():
         if not entry.name.startswith(hidden):
             (site / entry.name).symlink_to(entry)
-    paths = ":".join(map(str, [ROOT, Path(sys.prefix, "diffusers-next")]))
+    paths = ":".join(map(str, [ROOT, Path(sys.prefix, "diffusers-next"), ROOT / "tests/rig/startup"]))
     env = {"PYTHONPATH": paths, "HOME": str(folder), "OMP_NUM_THREADS": "1"}
     return subprocess.run([folder / "venv/bin/python", *map(str, arguments)], env=env, capture_output=True, text=True)
 

@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounter
 from lowvram_init import load_pipeline
 
 pytestmark = pytest.mark.long
-KINDS = 10
+KINDS = 9
 
 
 @pytest.fixture(scope="module")

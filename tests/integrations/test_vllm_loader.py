@@ -14,6 +14,15 @@ pytestmark = pytest.mark.slow
 GPT2 = "distilbert/distilgpt2"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def imported_architectures():
+    """vLLM starts a process to inspect each class that it knows only by name."""
+    from vllm import ModelRegistry
+
+    for name in ("GPT2LMHeadModel", "Qwen2ForCausalLM", "Qwen3VLForConditionalGeneration"):
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
 @pytest.fixture
 def load_lm(tmp_path):
     import softcard.stock_fp8  # noqa: F401

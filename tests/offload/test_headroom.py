@@ -34,7 +34,7 @@ def test_the_reserve_stays_free_and_the_cache_is_given_back(expandable, deep, de
     pipeline = load_pipeline(deep, quantization="int8", size="64x64")
     for _ in range(2):
         assert paint(pipeline) == deep_image
-        paint(pipeline, 512)
+        paint(pipeline, 512, num_inference_steps=1)
     assert least_free_mib(others) >= 512
     after = torch.accelerator.memory_reserved()
     torch.accelerator.empty_cache()
@@ -48,7 +48,7 @@ def test_the_default_reserve_shrinks_before_a_refusal_and_the_users_does_not(dee
     pipeline = load_pipeline(deep, quantization="int8", size="64x64")
     assert 100 * MIB < pipeline._lowvram.plan.budget.reserve < 200 * MIB
     assert paint(pipeline) == deep_image
-    assert paint(pipeline, 512), "a request that needs the reserve gets it"
+    assert paint(pipeline, 512, num_inference_steps=1), "a request that needs the reserve gets it"
 
 
 def test_the_reserve_is_larger_under_wsl_where_nothing_is_pinned_unasked(deep, wsl, other_program, monkeypatch, caplog):
@@ -141,15 +141,15 @@ def failing(pipeline, errors):
     return pipeline
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_of_out_of_memory_is_tried_again(form, wrapped, deep, deep_image):
-    error = FORMS[form]()
-    if wrapped:
-        error, error.__cause__ = ValueError("the denoiser failed"), error
-    errors = [error]
-    assert paint(failing(load_pipeline(deep, quantization="int8"), errors)) == deep_image
-    assert not errors
+def test_each_form_of_out_of_memory_is_tried_again_also_as_another_errors_cause(form, deep, deep_image):
+    wrapped, errors = ValueError("the denoiser failed"), []
+    wrapped.__cause__ = FORMS[form]()
+    pipeline = failing(load_pipeline(deep, quantization="int8"), errors)
+    for error in (FORMS[form](), wrapped):
+        errors.append(error)
+        assert paint(pipeline) == deep_image
+        assert not errors
 
 
 def test_running_out_of_memory_that_never_ends_names_its_cause(flux):

@@ -30,6 +30,7 @@ def environment(card_mib=None, hollow=False, next_diffusers=False):
     """For a child process. With no `card_mib`, it sees the machine's own card, if any."""
     env = {key: value for key, value in os.environ.items() if not key.startswith("SOFTCARD_")} | LOCAL
     paths = [RIG.parents[1]] + [Path(sys.prefix, "diffusers-next")] * next_diffusers + [RIG] * (card_mib is not None)
+    paths += [RIG / "startup"] * ("PYTEST_VERSION" in env)
     env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
     env["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"  # or each import of vLLM starts two processes, to build for CUDA
