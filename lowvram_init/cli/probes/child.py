@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import json
 from typing import Any
 
@@ -83,3 +84,4 @@ def main(job_text: str) -> None:
                 raise
         journal.write(json.dumps(end) + "\n")
         journal.flush()
+    gc.freeze()  # The process ends now, and need not walk all that torch has made.
