@@ -39,8 +39,6 @@ def main() -> int:
     out = parser.parse_args().out
     card = torch.cuda.get_device_name(0) if torch.cuda.is_available() else "a software card"
     print(f"Making a small pipeline with random weights, to serve on {card}, capped at {CAP_MIB} MiB.", flush=True)
-    if not torch.cuda.is_available():
-        print("The software card compiles itself in the first start, which adds a minute or two.", flush=True)
     model, rows = rig.pipeline("demo"), [["loader", "flags", "result", "card peak"]]
     for loader, flags in (("stock", ["--enable-cpu-offload"]), ("lowvram", ["--load-format", "lowvram"])):
         print(f"Starting the server with the {loader} loader ...", flush=True)

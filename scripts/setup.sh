@@ -19,4 +19,7 @@ echo "Installing a newer diffusers, which writes the test pipelines ..." >&2
 "${install[@]}" --no-deps --target .venv/diffusers-next diffusers==0.43.0
 # DiffSynth's models take the original names of the video families, so the tests use them as oracles.
 "${install[@]}" --no-deps --target .venv/oracles diffsynth==2.1.12
+echo "Compiling the software card ..." >&2
+TORCH_EXTENSIONS_DIR=$PWD/.venv/softcard-build PATH=$PWD/.venv/bin:$PATH PYTHONPATH=$PWD/tests/rig SOFTCARD_MIB=1 \
+    TORCH_CPP_LOG_LEVEL=ERROR python -W ignore -c 'import torch'
 echo "$wanted" >.venv/installed

@@ -25,6 +25,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin on a shared core ar
 for name, folder in {"HF_HOME": "huggingface", "VLLM_CACHE_ROOT": "vllm"}.items():
     os.environ.setdefault(name, str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), folder)))
 
+gc.callbacks.clear()  # This file does the job of rig/startup, with more care for what is on the card.
 gc.disable()  # until the tests are collected, since nearly all that the imports make lives on
 
 import pytest  # noqa: E402

@@ -60,7 +60,7 @@ def roomy_image(small):
 
     def image(running=None):
         if not painted:
-            with contextlib.nullcontext(running) if running else engine(small, quantization="int8") as roomy:
+            with contextlib.nullcontext(running) if running else engine(small) as roomy:
                 painted.append(roomy.paint(**GUIDED).tobytes())
         return painted[0]
 
@@ -71,7 +71,7 @@ class TestOnSmall:
     @pytest.fixture(scope="class")
     @staticmethod
     def roomy(small):
-        with engine(small, quantization="int8") as running:
+        with engine(small) as running:
             yield running
 
     @pytest.fixture(scope="class")
@@ -112,7 +112,7 @@ class TestOnSmall:
 
 def test_layers_as_groups_are_exact_alone_and_with_every_other_exact_saver(small, roomy_image):
     expected = roomy_image()
-    with split_into(Granularity.LAYERS), engine(small, quantization="int8") as running:
+    with split_into(Granularity.LAYERS), engine(small) as running:
         names = [group.name for group in running.residency.groups if group.kind is Kind.BLOCK]
         assert "transformer.transformer_blocks.0.attn" in names
         stream_everything(running.residency)

@@ -113,6 +113,7 @@ def test_diffusers_folder_and_comfyuis_dit_in_the_release_film_as_the_release_do
         assert_same(film(running), released)
 
 
+@pytest.mark.exhaustive  # test_video_server.py streams and chunks LTX, and test_minimax_h3.py has these oracles.
 def test_the_templates_files_agree_with_the_oracles_also_streamed_and_in_chunks(h3):
     """The models run in bfloat16, and the oracles in float32."""
     options = {"components": named(h3.quantized), "loras": [str(h3.lora)], "kernel": "reference"}

@@ -117,21 +117,23 @@ def test_ignoring_one_part_of_a_fused_layer_keeps_all_of_it(tiny):
         assert list(running.quantized["transformer"]) == [f"transformer_blocks.{i}.attn.to_out" for i in range(6)]
 
 
-@pytest.mark.parametrize("mode", ["lowvram", "enable_layerwise_offload"])
-def test_streamed_blocks_compile_once_for_all(mode, tiny, tiny_int8):
+def test_streamed_blocks_compile_once_for_all_also_under_an_offload_flag(tiny, tiny_int8):
     from torch._dynamo.testing import CompileCounterWithBackend
     from vllm_omni.diffusion.compile import regionally_compile
 
-    with engine(tiny, quantization="int8", enforce_eager=False, **{} if mode == "lowvram" else {mode: True}) as running:
-        dit, counter, graphs = running.runner.pipeline.transformer, CompileCounterWithBackend("aot_eager"), []
-        assert dit._decode_graph_manager is None
-        if mode == "lowvram":
-            stream_everything(running.residency)
-        torch.compiler.reset()
-        regionally_compile(dit, backend=counter, dynamic=True)
-        for block in dit.transformer_blocks:
-            block.register_forward_hook(lambda *args: graphs.append(counter.frame_count))
-        assert running.paint().tobytes() == tiny_int8
+    torch.compiler.reset()
+    counter, graphs = CompileCounterWithBackend("aot_eager"), []
+    for has_flag in (False, True):
+        with engine(tiny, quantization="int8", enforce_eager=False, enable_layerwise_offload=has_flag) as running:
+            dit = running.runner.pipeline.transformer
+            assert dit._decode_graph_manager is None
+            if not has_flag:
+                stream_everything(running.residency)
+            regionally_compile(dit, backend=counter, dynamic=True)
+            for block in dit.transformer_blocks:
+                block.register_forward_hook(lambda *args: graphs.append(counter.frame_count))
+            with torch.compiler.set_stance("fail_on_recompile" if has_flag else "default"):
+                assert running.paint().tobytes() == tiny_int8
     torch.compiler.reset()
     assert graphs[0] > 0
     assert [len(set(step)) for step in (graphs[:6], graphs[6:])] == [1, 1]

@@ -91,8 +91,7 @@ def test_verify_compiles_as_the_server_does(flags, tiny, tmp_path, cli, monkeypa
     monkeypatch.setattr(DiffusionEngine, "_dummy_run", lambda self: None)
     monkeypatch.setattr(type(upstream.current_omni_platform), "supports_torch_inductor", lambda *args: True)
     monkeypatch.setattr(torch, "compile", lambda f, **k: stock(f, backend=lambda g, _: graphs.append(g) or g.forward))
-    status = cli("verify", tiny, "-q", "int8", "--size", "64x64", "--steps", "2", "--out", tmp_path / "a.png", *flags)[
-        0
-    ]
+    request = ("--size", "64x64", "--steps", "1", "--out", tmp_path / "a.png")
+    status, _, _ = cli("verify", tiny, "-q", "int8", *request, *flags)
     torch.compiler.reset()
     assert (status, bool(graphs)) == (0, not flags)

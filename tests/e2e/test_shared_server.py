@@ -182,10 +182,13 @@ def test_an_idle_server_gives_the_card_back_and_then_paints_the_same_beside_anot
     expected = paint(server), paint(server, lora={"name": "ink"})
     busy = server.card()
     assert busy.reserved > CARD_MIB / 2
-    time.sleep(15)
-    print(f"{busy.reserved} MiB reserved, and {server.card().reserved} after 15 idle seconds")
+    deadline = time.monotonic() + 15
+    while server.card().reserved > 24:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    wait_for(server, lambda now: now["card"]["released"])
+    print(f"{busy.reserved} MiB reserved, and {server.card().reserved} when idle")
     assert server.card().reserved <= 24
-    assert status(server)["card"]["released"]
     assert paint(server) == expected[0]
     assert server.card().allocated == busy.allocated
     wait_for(server, lambda now: now["card"]["released"])

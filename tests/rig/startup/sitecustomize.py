@@ -9,10 +9,11 @@ import traceback
 
 
 def freeze_imports(phase, info):
-    """It stops before our loader can build a model, since one that is frozen might never be freed."""
-    if phase != "start" or "lowvram_init.model.assembly" in sys.modules:
-        return
-    if any(frame.f_code.co_name == "_find_and_load" for frame, _ in traceback.walk_stack(sys._getframe())):
+    """It stops once our loader builds a model, since one that is frozen might never be freed."""
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
+    if "_build_deferred" in callers:
+        gc.callbacks.remove(freeze_imports)
+    elif "_find_and_load" in callers:
         gc.freeze()
 
 
