@@ -84,12 +84,33 @@ def _wraps_an_import(error: Exception) -> bool:
     return any(frame.f_code is importlib.import_module.__code__ for frame, _ in frames)
 
 
+def _failed_module(root: BaseException) -> str:
+    if isinstance(root, ImportError) and root.name:
+        return root.name
+    frames = [frame for frame, _ in traceback.walk_tb(root.__traceback__) if frame.f_code.co_name == "<module>"]
+    return frames[-1].f_globals.get("__name__", "") if frames else ""
+
+
+def refuse_a_mismatch_with_torch(error: BaseException) -> None:
+    """For an error from importing vLLM-Omni. It returns unless a library that is built against torch has failed."""
+    root = list(_chain(error))[-1]
+    package = _package(_failed_module(root))
+    if package in ("torchaudio", "torchvision") and _is_installed(package):
+        raise UnsupportedError(
+            f"vLLM-Omni needs {package}, which cannot be imported ({first_line(root)}). It may have been built for "
+            f"another torch than this one, {metadata.version('torch')}. Take both from one package index:\n"
+            f"  pip install --force-reinstall --no-deps {_same_release('torch')} {_same_release(package)}"
+        ) from root
+
+
+def _same_release(package: str) -> str:
+    """Without a build's label, such as +cpu."""
+    return f"{package}=={metadata.version(package).partition('+')[0]}"
+
+
 def _refuse_broken(root: BaseException) -> None:
     """Two libraries' releases do not go together, as torchvision's and torch's often do not."""
-    frames = [frame for frame, _ in traceback.walk_tb(root.__traceback__) if frame.f_code.co_name == "<module>"]
-    module = frames[-1].f_globals.get("__name__", "") if frames else ""
-    if isinstance(root, ImportError) and root.name:
-        module = root.name
+    module = _failed_module(root)
     if module in sys.stdlib_module_names:
         raise UnsupportedError(f"This Python was built without {module}. Use one that has it.") from root
     package = _package(module)

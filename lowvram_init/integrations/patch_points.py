@@ -10,6 +10,7 @@ from pathlib import Path
 from lowvram_init.errors import UnsupportedError, first_line, listed
 from lowvram_init.integrations import families
 from lowvram_init.integrations.huggingface.private_names import HUGGINGFACE_MENTIONS
+from lowvram_init.integrations.libraries import refuse_a_mismatch_with_torch
 from lowvram_init.integrations.omni.upstream_names import MENTIONS, PATCH_POINTS
 
 _TESTED_VLLM = {"vllm": "0.32.0", "vllm-omni": "0.32.0rc1"}
@@ -34,6 +35,7 @@ def _moved_attributes() -> list[str]:
         try:
             found = importlib.import_module(module)
         except Exception as error:  # a broken install raises anything
+            refuse_a_mismatch_with_torch(error)
             problems.append(f"{module} cannot be imported ({first_line(error)})")
             continue
         try:
@@ -44,7 +46,7 @@ def _moved_attributes() -> list[str]:
             continue
         have = inspect.signature(found).parameters if parameters else {}  # type: ignore[arg-type]
         problems += [f"{module}.{path} no longer takes {name}" for name in parameters if name not in have]
-    return problems
+    return list(dict.fromkeys(problems))  # A module with several points fails to import once for each.
 
 
 def _lost_mentions(mentions: Mapping[str, tuple[str, ...]]) -> list[str]:

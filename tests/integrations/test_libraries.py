@@ -17,7 +17,7 @@ from checkpoints import edit_json
 from packaging.requirements import Requirement
 
 from lowvram_init import CheckpointError, UnsupportedError, load, load_pipeline
-from lowvram_init.integrations import libraries
+from lowvram_init.integrations import libraries, patch_points
 from lowvram_init.integrations.libraries import Explained
 
 ROOT = Path(__file__).parents[2]
@@ -147,6 +147,22 @@ def test_a_library_that_fails_as_it_is_imported_is_named(wrapper, tmp_path, monk
             importlib.import_module("mismatched")
         except RuntimeError as error:
             raise wrapper("Could not import module 'Processor'.") from error
+
+
+def test_a_broken_library_beneath_the_server_is_blamed_once_and_not_the_servers_release(tmp_path, monkeypatch):
+    (tmp_path / "served.py").write_text("import torchvision")
+    (tmp_path / "torchvision.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torchvision", raising=False)
+    monkeypatch.setattr(patch_points, "PATCH_POINTS", [("served", "one", ()), ("served", "other", ())])
+    with pytest.raises(UnsupportedError, match=r"--no-deps torch==[\d.]+ torchvision==[\d.]+$") as raised:
+        patch_points.check()
+    assert str(raised.value).count("needs torchvision, which cannot be imported (RuntimeError: operator") == 1
+    (tmp_path / "served.py").unlink()
+    importlib.invalidate_caches()
+    with pytest.raises(UnsupportedError, match="install vllm==") as raised:
+        patch_points.check()
+    assert str(raised.value).count("served cannot be imported") == 1
 
 
 def test_a_part_of_python_is_not_asked_of_pip():
