@@ -68,6 +68,7 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]
     slow = {item.path for item in items if item.get_closest_marker("slow")}
+    slow.discard(Path(__file__).parent / "quant/test_real_weights.py")  # It starts no vLLM, and is one long test.
     items.sort(key=lambda item: (item.path in slow, item.path.name != "test_server.py"))
 
 

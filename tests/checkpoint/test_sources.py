@@ -69,9 +69,9 @@ def test_a_file_decodes_to_its_makers_values_and_gives_the_stock_models_output(k
         assert held < 1.1 * path.stat().st_size
 
 
-@pytest.mark.parametrize("kind", ["int8-convrot", "w6a8", "nvfp4", "Q4_K", "nf4", *MIXTURES, "mixed-comfy"])
-def test_in_bfloat16_it_is_mapped_compiles_and_is_exported(kind, base, bare, tmp_path, cli):
-    path, values = write(kind, base, tmp_path)
+@pytest.mark.parametrize("format", ["int8-convrot", "w6a8", "nvfp4", "Q4_K", "nf4", *MIXTURES, "mixed-comfy"])
+def test_in_bfloat16_it_is_mapped_compiles_and_is_exported(format, base, bare, tmp_path, cli):
+    path, values = write(format, base, tmp_path)
     model = load(bare, weights=path, device="cpu")
     expected = logits(model)
     assert relative_error(expected, stock_logits(base, values)) < 0.03
