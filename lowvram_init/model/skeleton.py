@@ -20,6 +20,7 @@ from lowvram_init.system.patching import patched
 
 _CASTS = {"to", "cuda", "cpu", "float", "half", "bfloat16", "contiguous", "detach", "__get__"}
 _SHAPE_ONLY = {"__set__", "requires_grad_", "empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros"}
+_NO_TENSORS = (int, torch.Size, torch.dtype, torch.device, type(None))  # what most calls return
 _ABOUT_META = re.compile(r"\bmeta\b|set_data", re.IGNORECASE)
 _building = threading.RLock()  # the patches are process-wide
 
@@ -97,9 +98,10 @@ class Skeleton(TorchFunctionMode):
             return
         number = self.numbers[parameter] = len(self.numbers)
         if number not in self.real:
-            shape, stride = parameter.shape, parameter.stride()
-            replace_data(parameter, torch.empty_strided(shape, stride, dtype=parameter.dtype, device="meta"))
-            vars(parameter.untyped_storage())["number"] = number
+            with torch._C.DisableTorchFunction():  # Watching these calls too would slow the whole construction.
+                shape, stride = parameter.shape, parameter.stride()
+                replace_data(parameter, torch.empty_strided(shape, stride, dtype=parameter.dtype, device="meta"))
+                _tags(parameter)["number"] = number
         elif not parameter.is_meta:
             parameter.data = parameter.data.cpu()
 
@@ -146,6 +148,8 @@ class Skeleton(TorchFunctionMode):
     def _watched(self, func: Callable[..., Any], name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run it, and note the stored parameters whose values went into the result."""
         result = func(*args, **kwargs)
+        if isinstance(result, _NO_TENSORS):
+            return result
         if isinstance(result, Tensor) and result.is_meta and name in _CASTS:
             _tags(result).update(_tags(args[0]))
         elif name not in _SHAPE_ONLY and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
