@@ -92,13 +92,13 @@ def _failed_module(root: BaseException) -> str:
 
 
 def refuse_a_mismatch_with_torch(error: BaseException) -> None:
-    """For an error from importing vLLM-Omni. It returns unless a library that is built against torch has failed."""
+    """For an error from an import. It returns unless a library that is built against torch has failed."""
     root = list(_chain(error))[-1]
     package = _package(_failed_module(root))
     if package in ("torchaudio", "torchvision") and _is_installed(package):
         raise UnsupportedError(
-            f"vLLM-Omni needs {package}, which cannot be imported ({first_line(root)}). It may have been built for "
-            f"another torch than this one, {metadata.version('torch')}. Take both from one package index:\n"
+            f"{package} cannot be imported ({first_line(root)}). It may have been built for another torch than this "
+            f"one, {metadata.version('torch')}. Take both from one package index:\n"
             f"  pip install --force-reinstall --no-deps {_same_release('torch')} {_same_release(package)}"
         ) from root
 
@@ -109,7 +109,8 @@ def _same_release(package: str) -> str:
 
 
 def _refuse_broken(root: BaseException) -> None:
-    """Two libraries' releases do not go together, as torchvision's and torch's often do not."""
+    """Two libraries' releases do not go together."""
+    refuse_a_mismatch_with_torch(root)
     module = _failed_module(root)
     if module in sys.stdlib_module_names:
         raise UnsupportedError(f"This Python was built without {module}. Use one that has it.") from root

@@ -22,6 +22,7 @@ from lowvram_init.integrations.libraries import Explained
 
 ROOT = Path(__file__).parents[2]
 EXTRA_LINE = "in a clone of lowvram-init:\n  pip install '.[diffusers]'"
+REINSTALL = r"--no-deps torch==[\d.]+ torchvision==[\d.]+$"
 HIDDEN = ("torchvision", "peft", "sentencepiece", "google", "protobuf", "ftfy", "torchsde", "tiktoken", "vllm")
 # Run in one process, since the imports take most of the time. Each case gives its error's class and message.
 CHILD = """
@@ -149,15 +150,29 @@ def test_a_library_that_fails_as_it_is_imported_is_named(wrapper, tmp_path, monk
             raise wrapper("Could not import module 'Processor'.") from error
 
 
-def test_a_broken_library_beneath_the_server_is_blamed_once_and_not_the_servers_release(tmp_path, monkeypatch):
-    (tmp_path / "served.py").write_text("import torchvision")
+@pytest.fixture
+def broken_torchvision(tmp_path, monkeypatch):
     (tmp_path / "torchvision.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "torchvision", raising=False)
+
+
+def test_a_torchvision_for_another_torch_gets_the_same_cure_outside_the_server(broken_torchvision):
+    with pytest.raises(UnsupportedError, match=REINSTALL), Explained():
+        try:
+            importlib.import_module("torchvision")
+        except RuntimeError as error:
+            raise ModuleNotFoundError("Could not import module 'Processor'.") from error
+
+
+def test_a_broken_library_beneath_the_server_is_blamed_once_and_not_the_servers_release(
+    broken_torchvision, tmp_path, monkeypatch
+):
+    (tmp_path / "served.py").write_text("import torchvision")
     monkeypatch.setattr(patch_points, "PATCH_POINTS", [("served", "one", ()), ("served", "other", ())])
-    with pytest.raises(UnsupportedError, match=r"--no-deps torch==[\d.]+ torchvision==[\d.]+$") as raised:
+    with pytest.raises(UnsupportedError, match=REINSTALL) as raised:
         patch_points.check()
-    assert str(raised.value).count("needs torchvision, which cannot be imported (RuntimeError: operator") == 1
+    assert str(raised.value).count("torchvision cannot be imported (RuntimeError: operator") == 1
     (tmp_path / "served.py").unlink()
     importlib.invalidate_caches()
     with pytest.raises(UnsupportedError, match="install vllm==") as raised:
