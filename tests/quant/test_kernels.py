@@ -5,11 +5,10 @@ from planted import FAULTS, kernel_class, planted
 from softcard.out_of_memory import FORMS
 from stored_formats import STORED_FORMATS
 
-from lowvram_init import UnsupportedError
+from lowvram_init import UnsupportedError, load_pipeline
 from lowvram_init.integrations.kernels.cutlass import Cutlass
 from lowvram_init.integrations.kernels.triton import Triton
 from lowvram_init.offload.prefetcher import Streams
-from lowvram_init.offload.streaming_check import check_streaming
 from lowvram_init.quant.check import find_fault
 from lowvram_init.quant.choice import candidates, choose_kernels, on_device
 from lowvram_init.quant.formats import FP8, INT8
@@ -142,11 +141,11 @@ def test_a_kernel_traces_as_one_graph(kernel):
     assert kernel.cards.nvidia_only or torch.equal(got, kernel.run(x, tensors, bias))
 
 
-def test_a_card_that_streams_wrongly_is_refused(card, monkeypatch):
-    check_streaming(Reference(INT8), torch.bfloat16, card)
+def test_a_card_that_streams_wrongly_is_refused(flux, monkeypatch):
+    load_pipeline(flux, quantization="int8")
     monkeypatch.setattr(Streams, "copy", lambda self, target, source: target[:-64].copy_(source[:-64]))
     with pytest.raises(UnsupportedError, match="streamed layer and a resident one disagree"):
-        check_streaming(Reference(INT8), torch.bfloat16, card)
+        load_pipeline(flux, quantization="int8")
 
 
 @pytest.mark.parametrize("form", FORMS)
