@@ -1,6 +1,7 @@
 """Every test runs with a 4,000 MiB software card, which `import torch` picks up from the rig."""
 
 import collections
+import functools
 import gc
 import importlib
 import inspect
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
+from unittest import mock
 
 RIG = Path(__file__).parent / "rig"
 sys.path[:0] = [str(RIG), str(Path(__file__).parent)]
@@ -20,6 +22,8 @@ assert "torch" not in sys.modules, "the software card must be set up before torc
 os.environ.update(server.environment(card_mib=4000) | {"TQDM_MININTERVAL": "60"})
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin on a shared core are slower than one
     os.environ["OMP_NUM_THREADS"] = "1"
+# Inductor would import torch again for a pool of compilers, and once more for each instruction set that it tries.
+os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="1")
 
 # Each test gets a cache folder of its own. The libraries that also look there keep theirs.
 for name, folder in {"HF_HOME": "huggingface", "VLLM_CACHE_ROOT": "vllm"}.items():
@@ -126,6 +130,15 @@ def no_leftovers():
     # Later collections then skip what this module imported. A model that is frozen might never be freed.
     if torch.accelerator.memory_allocated() < 2**20:
         gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def one_streaming_check():
+    """For a module with many loads. The check takes a third of a tiny one, and its answer does not change."""
+    from lowvram_init.loading import kernels
+
+    with mock.patch.object(kernels, "check_streaming", functools.cache(kernels.check_streaming)):
+        yield
 
 
 @pytest.fixture

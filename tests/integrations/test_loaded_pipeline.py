@@ -2,12 +2,10 @@
 
 import contextlib
 import copy
-import functools
 import gc
 import itertools
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import diffusers
 import pytest
@@ -21,23 +19,15 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from lowvram_init import CheckpointError, OptionError, UnsupportedError, load, load_pipeline
-from lowvram_init.loading import kernels
 from lowvram_init.offload.residency import Residency
 from lowvram_init.system.sizes import MIB
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("one_streaming_check")]
 FORMATS = [None, "int8", "fp8", "int8-convrot", "int4"]
 MOST_ERROR = {None: 0, "int8": 0.03, "fp8": 0.08, "int8-convrot": 0.04, "int4": 0.25}
 PICTURE = Image.effect_mandelbrot((32, 32), (-2, -1.5, 1, 1.5), 50).convert("RGB")
 CONTROL = {"control_image": PICTURE}
 TO_V = "single_transformer_blocks.0.attn.to_v"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_start_up_check():
-    """It takes a third of a tiny load, and its answer does not change."""
-    with mock.patch.object(kernels, "check_streaming", functools.cache(kernels.check_streaming)):
-        yield
 
 
 def stock(folder, dtype=torch.bfloat16):

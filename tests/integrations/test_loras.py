@@ -3,7 +3,6 @@
 import functools
 import shutil
 from types import SimpleNamespace
-from unittest import mock
 
 import diffusers
 import makers
@@ -26,19 +25,11 @@ from engines import stream_everything
 from safetensors.torch import load_file
 
 from lowvram_init import CheckpointError, LowVramError, load, load_pipeline
-from lowvram_init.loading import kernels
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("one_streaming_check")]
 FORMATS = [None, "int8", "fp8", "int8-convrot", "int4", "gguf", "nf4"]
 EACH_FORMAT = [f if f in (None, "int8", "gguf") else pytest.param(f, marks=pytest.mark.exhaustive) for f in FORMATS]
 TO_V = "single_transformer_blocks.0.attn.to_v"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_start_up_check():
-    """It takes a third of a tiny load, and its answer does not change."""
-    with mock.patch.object(kernels, "check_streaming", functools.cache(kernels.check_streaming)):
-        yield
 
 
 def stock(folder):

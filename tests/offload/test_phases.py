@@ -15,24 +15,17 @@ from forcing import estimating, input_shapes, phase_budget, split_into
 from safetensors.torch import load_file
 
 from lowvram_init import BudgetError, OptionError, load_pipeline
-from lowvram_init.loading import kernels
 from lowvram_init.model.kinds import Granularity, Kind
 from lowvram_init.offload.state import OffloadGroup
 from lowvram_init.planning.activations import Activations
 from lowvram_init.planning.request import Request
 from lowvram_init.system.sizes import GIB, MIB, mib
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("one_streaming_check")]
 SHORT = {name: {"max_sequence_length": 16} for name in ("flux", "klein", "sd3")} | {
     "wan": {"num_frames": 5, "max_sequence_length": 16},
     "krea2": {"max_sequence_length": 64},
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_start_up_check():
-    with mock.patch.object(kernels, "check_streaming", functools.cache(kernels.check_streaming)):
-        yield
 
 
 def residency(pipeline):

@@ -1,7 +1,6 @@
 """Running out of memory and Ctrl-C never change an image, and what is added to a loaded pipeline is looked after."""
 
 import contextlib
-import functools
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -18,13 +17,12 @@ from PIL import Image
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from lowvram_init import BudgetError, NonFiniteError, UnsupportedError, load_pipeline
-from lowvram_init.loading import kernels
 from lowvram_init.offload.snapshot import CallSnapshot
 from lowvram_init.offload.state import MOVES, HeldTensor, OffloadGroup, State
 from lowvram_init.system import host_memory
 from lowvram_init.system.sizes import GIB, MIB
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("one_streaming_check")]
 CACHES = {
     "first block": lambda pipeline: diffusers.FirstBlockCacheConfig(threshold=1e9),
     "mag": lambda pipeline: diffusers.MagCacheConfig(threshold=0.5, num_inference_steps=6, mag_ratios=[1.0] * 6),
@@ -35,12 +33,6 @@ CACHES = {
         current_timestep_callback=lambda: pipeline.current_timestep,
     ),
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_start_up_check():
-    with mock.patch.object(kernels, "check_streaming", functools.cache(kernels.check_streaming)):
-        yield
 
 
 @pytest.fixture(scope="module")

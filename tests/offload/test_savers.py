@@ -1,7 +1,6 @@
 """The savers that change rounding or pixels, under diffusers."""
 
 import functools
-from unittest import mock
 
 import diffusers
 import numpy as np
@@ -12,9 +11,8 @@ from forcing import ROUNDING_DB, forced, input_shapes, psnr
 from softcard.out_of_memory import FORMS
 
 from lowvram_init import load_pipeline
-from lowvram_init.loading import kernels
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("one_streaming_check")]
 ARGUMENTS = {
     "flux": {"max_sequence_length": 16},
     "z-image": {},
@@ -52,8 +50,7 @@ def loaded(families):
         again = functools.partial(paint, pipeline, **ARGUMENTS[family])
         return pipeline, again, again()
 
-    with mock.patch.object(kernels, "check_streaming", functools.cache(kernels.check_streaming)):
-        yield load
+    yield load
     load.cache_clear()
 
 
