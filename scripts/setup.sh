@@ -8,7 +8,7 @@ wanted=$(cat pyproject.toml constraints.txt scripts/setup.sh | sha256sum)
 
 command -v g++ >/dev/null || { echo "The software card needs g++. Install it, then run this again." >&2; exit 1; }
 echo "Setting up .venv. This happens once, and takes a few minutes and about 10 GB." >&2
-[[ -x .venv/bin/uv ]] || { python3 -m venv .venv && .venv/bin/pip install --quiet --disable-pip-version-check uv; }
+[[ -x .venv/bin/uv ]] || { "${PYTHON:-python3}" -m venv .venv && .venv/bin/pip install --quiet --disable-pip-version-check uv; }
 
 # With bytecode, each of the many processes that import vLLM starts sooner.
 install=(.venv/bin/uv pip install --quiet --native-tls --compile-bytecode --python .venv/bin/python)
