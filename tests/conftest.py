@@ -29,7 +29,8 @@ os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="1
 for name, folder in {"HF_HOME": "huggingface", "VLLM_CACHE_ROOT": "vllm"}.items():
     os.environ.setdefault(name, str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), folder)))
 
-gc.callbacks.clear()  # This file does the job of rig/startup, with more care for what is on the card.
+if hasattr(startup := sys.modules.get("sitecustomize"), "stop_freezing"):
+    startup.stop_freezing()  # This file does the job of rig/startup, with more care for what is on the card.
 gc.disable()  # until the tests are collected, since nearly all that the imports make lives on
 
 import pytest  # noqa: E402

@@ -96,6 +96,15 @@ class Immediate(Streams):
     mark_copies = mark_compute = copies_wait = compute_waits = host_waits = nothing
 
 
+@pytest.fixture
+def scalar_code():
+    """A card has no use for Inductor's vectorized C++, which takes longer to compile."""
+    from torch._inductor import config
+
+    with config.patch({"cpp.simdlen": 1}):
+        yield
+
+
 def blocks_on_the_cpu(running):
     """The DiT's blocks, and their arguments in a request's second step. Inductor cannot target the software card."""
     blocks, calls = running.runner.pipeline.transformer.transformer_blocks, {}
@@ -112,7 +121,7 @@ def blocks_on_the_cpu(running):
     return calls
 
 
-def test_the_real_block_is_bit_equal_under_inductor_wherever_its_weights_are(tiny):
+def test_the_real_block_is_bit_equal_under_inductor_wherever_its_weights_are(tiny, scalar_code):
     from torch._dynamo.testing import CompileCounterWithBackend
     from vllm_omni.diffusion.compile import regionally_compile
 
@@ -159,7 +168,7 @@ def test_the_real_block_is_bit_equal_under_inductor_wherever_its_weights_are(tin
     assert (resident - eager).norm() < 0.05 * added.norm()
 
 
-def test_the_real_block_runs_in_chunks_under_inductor(tiny):
+def test_the_real_block_runs_in_chunks_under_inductor(tiny, scalar_code):
     from torch._dynamo.testing import CompileCounterWithBackend
     from vllm_omni.diffusion.compile import regionally_compile
 

@@ -83,6 +83,7 @@ def test_a_larger_request_evicts_and_the_blocks_come_back(estimate, deep, clean_
     monkeypatch.setattr(ActivationEstimator, "activations", activations)
     pipeline = load_pipeline(deep, vram=clean_card + 300 * MIB, size="64x64")
     pipeline.transformer.proj_out.register_forward_pre_hook(hungry)
+    gc.collect()  # A load leaves a few KiB of garbage on the card.
     paint(pipeline)  # the scheduler keeps its timesteps on the card from now on
     before, hooks = torch.accelerator.memory_allocated(), len(hooked(pipeline))
     for attempt in range(2):

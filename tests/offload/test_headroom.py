@@ -83,6 +83,7 @@ def test_segments_expand_unless_the_user_chose(before, after, flux):
 def test_another_program_comes_and_goes(deep, other_program):
     other_program(leaving_mib=512 + 180)
     pipeline = load_pipeline(deep, quantization="int8", size="256x256")
+    gc.collect()  # A load leaves a few KiB of garbage on the card.
     expected, resident = paint(pipeline, 256), torch.accelerator.memory_allocated()
     others = other_program(leaving_mib=512 + 10)
     assert paint(pipeline, 256) == expected
@@ -142,13 +143,14 @@ def failing(pipeline, errors):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_of_out_of_memory_is_tried_again_also_as_another_errors_cause(form, deep, deep_image):
+def test_each_form_of_out_of_memory_is_tried_again_also_as_another_errors_cause(form, flux):
     wrapped, errors = ValueError("the denoiser failed"), []
     wrapped.__cause__ = FORMS[form]()
-    pipeline = failing(load_pipeline(deep, quantization="int8"), errors)
+    pipeline = failing(load_pipeline(flux, quantization="int8"), errors)
+    expected = paint(pipeline)
     for error in (FORMS[form](), wrapped):
         errors.append(error)
-        assert paint(pipeline) == deep_image
+        assert paint(pipeline) == expected
         assert not errors
 
 
