@@ -8,10 +8,11 @@ wanted=$(cat pyproject.toml constraints.txt scripts/setup.sh | sha256sum)
 
 command -v g++ >/dev/null || { echo "The software card needs g++. Install it, then run this again." >&2; exit 1; }
 echo "Setting up .venv. This happens once, and takes a few minutes and about 10 GB." >&2
-[[ -x .venv/bin/uv ]] || { "${PYTHON:-python3}" -m venv .venv && .venv/bin/pip install --quiet --disable-pip-version-check uv; }
+[[ -x .venv/bin/pip ]] || "${PYTHON:-python3}" -m venv .venv
+.venv/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
 
 # With bytecode, each of the many processes that import vLLM starts sooner.
-install=(.venv/bin/uv pip install --quiet --native-tls --compile-bytecode --python .venv/bin/python)
+install=(.venv/bin/uv pip install --quiet --system-certs --compile-bytecode --python .venv/bin/python)
 echo "Installing PyTorch, vLLM and vLLM-Omni, and compiling their bytecode ..." >&2
 "${install[@]}" --constraint constraints.txt --editable '.[serve,dev,bench]'
 # vLLM-Omni pins a diffusers that lacks Qwen-Image-2.1, so the test pipelines are written by a newer one.

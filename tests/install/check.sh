@@ -10,8 +10,8 @@ cd "$work"
 unset PYTHONPATH # the checkout must not stand in for the install
 
 python3 -m venv tools
-tools/bin/pip install --quiet --disable-pip-version-check uv
-uv=(tools/bin/uv --quiet --native-tls)
+tools/bin/pip install --quiet --disable-pip-version-check --constraint "$repository/constraints.txt" uv
+uv=(tools/bin/uv --quiet --system-certs)
 install=("${uv[@]}" pip install --python environment/bin/python)
 new_environment() { "${uv[@]}" venv --clear --python tools/bin/python environment; }
 
