@@ -126,7 +126,7 @@ TEMPLATES = {
         "boundary_ratio": 0.85,
     },
 }
-RECIPES = sorted(rig.ROOT.glob("recipes/*.md"))
+RECIPES = [page for page in sorted(rig.ROOT.glob("recipes/*.md")) if "| Through start-up" in page.read_text()]
 EDIT = ("1248x832:4",)
 TRIALS = {
     "spill": Trial(5_000, "", EDIT, exported=True, most_host_mib=11 * 1024),
@@ -167,7 +167,7 @@ TRIALS = {
     ),
     "export-20b": Trial(15_000, "", family="qwen-image", exported=True),
     **{f"{name}-{card}gb": template(name, card, **own) for name, own in TEMPLATES.items() for card in (4, 6)},
-    **{f"recipe-{path.stem}": recipe(path) for path in RECIPES if "Peak on the card" in path.read_text()},
+    **{f"recipe-{path.stem}": recipe(path) for path in RECIPES},
 }
 
 
