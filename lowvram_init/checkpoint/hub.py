@@ -98,11 +98,21 @@ class HubModel:
         self.commit = self.folder.name
 
     def _download_small_files(self) -> Path:
+        try:
+            return self._snapshot(local_files_only=False)
+        except (errors.OfflineModeIsEnabled, httpx.ConnectError, httpx.TimeoutException):
+            # The client falls back to its cache for a branch, but not for a commit whose list of files it lacks.
+            with contextlib.suppress(errors.LocalEntryNotFoundError):
+                return self._snapshot(local_files_only=True)
+            raise
+
+    def _snapshot(self, local_files_only: bool) -> Path:
         folder = hub.snapshot_download(
             self.repo_id,
             revision=self.revision,
             cache_dir=self.cache_dir,
             allow_patterns=_SMALL_FILES,
+            local_files_only=local_files_only,
             tqdm_class=_NoProgress,
         )
         return Path(folder)

@@ -14,7 +14,7 @@ import torch
 from checkpoints import logits, stock_lm
 from engines import engine, paint_pipeline
 from huggingface_hub.utils import _http
-from mock_hub import Hub
+from mock_hub import COMMITS, Hub
 from safetensors.torch import load_file
 from templates import writing
 
@@ -42,6 +42,20 @@ def test_a_hub_id_loads_and_then_loads_offline(hub, monkeypatch):
     assert torch.equal(logits(load("org/model", device="cpu")), expected)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert torch.equal(logits(load("org/model", device="cpu")), expected)
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_commit_loads_with_no_hub_from_a_cache_that_has_no_list_of_files(is_offline, hub, tmp_path, monkeypatch):
+    """Older clients write no such list, and the server's workers always ask by commit."""
+    expected = logits(load("org/model", device="cpu"))
+    older = (tmp_path / "cache").rename(tmp_path / "older")  # The client remembers the lists by their paths.
+    shutil.rmtree(older / "models--org--model/trees")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(older))
+    hub.fault = "down"
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+    assert torch.equal(logits(load("org/model", revision=COMMITS["main"], device="cpu")), expected)
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE is set" if is_offline else "connection refused"):
+        load("org/model", revision=COMMITS["v2"], device="cpu")
 
 
 @pytest.mark.parametrize("backend", ["diffusers", pytest.param("omni", marks=pytest.mark.slow)])
