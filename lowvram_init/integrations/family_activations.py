@@ -77,13 +77,20 @@ def _encoder(module: nn.Module) -> EncoderTraits:
         scores = 3 if type(module).__module__.startswith("transformers.") else 6
         return EncoderTraits(keeps_layers=False, bias_pair=0 if kind == "umt5" else pair, score_pair=scores * pair)
     text, vision = getattr(config, "text_config", config), getattr(config, "vision_config", None)
-    head = _number(text, "head_dim") or _number(text, "hidden_size") // max(1, _number(text, "num_attention_heads"))
+    # Gemma 4's layers differ in their heads, and its config refuses to give one size for all.
+    differ = getattr(text, "is_heterogeneous", False)
+    layers = text.per_layer_config if differ else [text] * _number(text, "num_hidden_layers")
     patch = (_number(vision, "depth") + _VISION_STATES) * _number(vision, "hidden_size") * size
     return EncoderTraits(
         most_tokens=_number(text, "max_position_embeddings") or None,
-        cached_token=2 * _number(text, "num_key_value_heads") * head * _number(text, "num_hidden_layers") * size,
+        cached_token=2 * sum(map(_key_width, layers)) * size,
         image_token=patch * _number(vision, "spatial_merge_size") ** 2,
     )
+
+
+def _key_width(layer: object) -> int:
+    head = _number(layer, "head_dim") or _number(layer, "hidden_size") // max(1, _number(layer, "num_attention_heads"))
+    return _number(layer, "num_key_value_heads") * head
 
 
 def _number(config: object, name: str) -> int:

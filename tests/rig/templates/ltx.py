@@ -40,7 +40,7 @@ TINY = {
         "hidden_size": 32, "image_size": 28, "intermediate_size": 64, "num_attention_heads": 2,
         "num_hidden_layers": 1}}},
     "ltx-2.5": _TINY | {"text_encoder": {
-        "text_config": TEXT | {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 128},
+        "text_config": TEXT | {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 256},
         "vision_config": {"mm_embed_dim": 32, "mm_posemb_size": 8, "output_proj_dims": 32, "patch_size": 2}}},
 }  # fmt: skip
 DIT_NAMES = {
